@@ -1,0 +1,1 @@
+"""A compiler from decoder language models to ONNX."""

@@ -1,0 +1,75 @@
+"""Run the validation passes: a Config becomes a Spec, and Tensors become its weights."""
+
+import dataclasses
+import reprlib
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
+
+from lowering.passes.errors import LoweringError, refuse
+from lowering.passes.settings import Settings
+from lowering.passes.validate_heads import validate_heads
+from lowering.passes.validate_sizes import validate_sizes
+from lowering.passes.validate_tensors import validate_tensors
+from lowering.passes.validate_windows import WindowPolicy, validate_windows
+from lowering.passes.weights import Weight, all_finite
+from lowering.source import Config, Tensors
+from lowering.spec import Spec
+
+
+def validated_spec(config: Config, window_policy: WindowPolicy = "exact") -> Spec:
+    """The config's Spec, or a refusal that lists all its faults."""
+    values: dict[str, Any] = {}
+    settings = Settings(values, config.names)
+    faults = list(config.faults)
+    for field in dataclasses.fields(Spec):
+        name, value = settings.name(field.name), config.values.get(field.name, field.default)
+        if value is dataclasses.MISSING:
+            faults.append(f"{name} is missing")
+            continue
+        # Numbers may be spelled 4096.0, but true is no size and "false" is no flag.
+        strict = field.type is bool or isinstance(value, bool)
+        try:
+            values[field.name] = _adapter(field).validate_python(value, strict=strict)
+        except ValidationError as error:
+            faults += _type_faults(name, error)
+    faults += validate_sizes(settings)
+    faults += validate_heads(settings)
+    faults += validate_windows(settings, window_policy)
+    refuse(config.origin, dict.fromkeys(faults))
+    return Spec(**values)
+
+
+def validated_weights(spec: Spec, tensors: Tensors) -> dict[str, Weight]:
+    """The weights by the Spec's names. Their values are checked as they are read."""
+    shapes = spec.weight_shapes()
+    stored_names = {name: tensors.stored_name(name) for name in shapes}
+    expected = {stored_names[name]: shape for name, shape in shapes.items()}
+    refuse(tensors.origin, validate_tensors(expected, tensors.stored))
+    return {
+        name: _finite(tensors.stored[stored], f"{tensors.origin}: tensor {stored}")
+        for name, stored in stored_names.items()
+    }
+
+
+@cache
+def _adapter(field: dataclasses.Field[Any]) -> TypeAdapter[Any]:
+    return TypeAdapter(field.type)
+
+
+def _type_faults(name: str, error: ValidationError) -> Iterator[str]:
+    for detail in error.errors():
+        place = ".".join([name, *map(str, detail["loc"])])
+        yield f"{place} ({reprlib.repr(detail['input'])}): {detail['msg']}"
+
+
+def _finite(weight: Weight, label: str) -> Weight:
+    def checked(values: NDArray[Any]) -> NDArray[Any]:
+        if not all_finite(values):
+            raise LoweringError(f"{label} holds NaN or infinity")
+        return values
+
+    return weight.mapped(checked, weight.dtype)

@@ -1,0 +1,1 @@
+"""Op records, and the sources of their kernels."""

@@ -1,0 +1,1 @@
+"""Validation, fusion, lowering and weight encoding: one pass a file."""
