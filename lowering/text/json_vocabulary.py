@@ -1,0 +1,73 @@
+"""A vocabulary in tokenizer.json, run by the tokenizers library."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import tokenizers
+
+from lowering.text.files import blaming, read_text
+from lowering.text.settings import Settings
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+# A byte-level vocabulary writes a visible Latin-1 byte as itself, and the rest from U+0100 up.
+_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = dict(enumerate(_INVISIBLE_BYTES, start=0x100))
+
+
+@dataclass(frozen=True)
+class JsonVocabulary:
+    pipeline: tokenizers.Tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self.pipeline.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def find(self, piece: str) -> int | None:
+        token: int | None = self.pipeline.token_to_id(piece)
+        return token
+
+    def spell(self, token: int, opens_text: bool) -> bytes:
+        piece: str | None = self.pipeline.id_to_token(token)
+        if piece is None:
+            return b""
+        text: str = self.pipeline.decode([token])
+        if _REPLACEMENT in text and _REPLACEMENT not in piece:
+            return _partial_character(piece)
+        if not opens_text:
+            # Decoders trim the start of a text, so a second copy shows the token untrimmed.
+            text = self.pipeline.decode([token, token])[len(text) :]
+        return text.encode()
+
+
+def read_json_vocabulary(path: Path, settings: Settings) -> JsonVocabulary:
+    text = read_text(path)
+    with blaming(path):
+        pipeline = tokenizers.Tokenizer.from_str(text)
+    # These are left over from training, and would silently cut or pad a prompt.
+    pipeline.no_truncation()
+    pipeline.no_padding()
+    _add_missing_tokens(pipeline, settings)
+    return JsonVocabulary(pipeline)
+
+
+def _add_missing_tokens(pipeline: tokenizers.Tokenizer, settings: Settings) -> None:
+    """Publishers sometimes declare a token in the settings alone."""
+    known = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    declared = [token for _, token in sorted(settings.added_tokens_decoder.items())]
+    declared += [
+        token
+        for token in settings.special_tokens
+        if pipeline.token_to_id(token.content) is not None
+    ]
+    pipeline.add_tokens(
+        [tokenizers.AddedToken(**vars(token)) for token in declared if token.content not in known]
+    )
+
+
+def _partial_character(piece: str) -> bytes:
+    """The bytes of a piece that is not whole UTF-8. The library gives only text."""
+    if byte := _BYTE_PIECE.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return piece.translate(_TO_LATIN_1).encode("latin-1")

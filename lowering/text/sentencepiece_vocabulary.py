@@ -1,0 +1,130 @@
+"""A lone SentencePiece model, wrapped as its publisher's tokenizer class wraps it.
+
+The model file knows nothing of added tokens, BOS, or the space that follows a special token.
+Those are decided by the class, which is code that we never run.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sentencepiece import SentencePieceProcessor
+
+from lowering.passes.errors import LoweringError
+from lowering.text.files import blaming
+from lowering.text.settings import AddedToken, Settings
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+
+# normalizer_spec {add_dummy_prefix: false, remove_extra_whitespaces: false} as a protocol buffer.
+# Appended to a model, it overrides those two fields, for which the library has no setter.
+_LEAVE_SPACES_ALONE = bytes.fromhex("1a04 1800 2000")
+
+
+@dataclass(frozen=True)
+class _Spacing:
+    """How a tokenizer class puts a space before each stretch of plain text."""
+
+    model_patch: bytes = b""
+    at_start: str = ""
+    after_added_token: str = ""
+
+
+class SentencePieceVocabulary:
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self._spacing = spacing = _spacing(path, settings)
+        self._model = SentencePieceProcessor()
+        with blaming(path):
+            self._model.LoadFromSerializedProto(path.read_bytes() + spacing.model_patch)
+        self._opens_with_space = self._model.Normalize(spacing.at_start + "a").startswith(_SPACE)
+
+        self._added: dict[int, AddedToken] = {
+            token: added
+            for added in settings.special_tokens
+            if (token := self._find_piece(added.content)) is not None
+        } | settings.added_tokens_decoder
+        self._added_ids = {added.content: token for token, added in self._added.items()}
+        longest_first = sorted(filter(None, self._added_ids), key=len, reverse=True)
+        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+        self._before = self._role(settings, "bos_token", settings.add_bos_token is not False)
+        self._after = self._role(settings, "eos_token", settings.add_eos_token is True)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = []
+        for part in self._split(text):
+            if isinstance(part, int):
+                ids.append(part)
+            elif part:
+                space = self._spacing.after_added_token if ids else self._spacing.at_start
+                ids += self._model.Encode(space + part)
+        return [*self._before, *ids, *self._after] if add_special_tokens else ids
+
+    def find(self, piece: str) -> int | None:
+        return self._added_ids.get(piece, self._find_piece(piece))
+
+    def spell(self, token: int, opens_text: bool) -> bytes:
+        if added := self._added.get(token):
+            return b"" if added.special else added.content.replace(_SPACE, " ").encode()
+        if token >= len(self._model) or self._model.IsControl(token):
+            return b""
+        piece: str = self._model.IdToPiece(token)
+        if self._model.IsByte(token):
+            return bytes.fromhex(piece[3:5])  # <0xE4>
+        if opens_text and self._opens_with_space:
+            piece = piece.removeprefix(_SPACE)
+        return piece.replace(_SPACE, " ").encode()
+
+    def _split(self, text: str) -> Iterator[str | int]:
+        """Stretches of plain text, and the ids of the added tokens between them."""
+        left, *rest = self._added_pattern.split(text)
+        for content, right in zip(rest[::2], rest[1::2], strict=True):
+            token = self._added_ids[content]
+            added = self._added[token]
+            if added.single_word and left and not left.endswith(" "):
+                yield left + content
+            elif added.single_word and right and not right.startswith(" "):
+                yield left
+                right = content + right
+            else:
+                yield left.rstrip() if added.lstrip else left
+                yield token
+                right = right.lstrip() if added.rstrip else right
+            left = right
+        yield left
+
+    def _find_piece(self, piece: str) -> int | None:
+        token: int = self._model.PieceToId(piece)
+        return token if self._model.IdToPiece(token) == piece else None
+
+    def _role(self, settings: Settings, role: str, wanted: bool) -> list[int]:
+        token = self.find(settings.roles[role])
+        return [token] if wanted and token is not None else []
+
+
+def with_default_roles(settings: Settings) -> Settings:
+    """Every class that we know has the same defaults."""
+    return replace(
+        settings,
+        bos_token=settings.bos_token or "<s>",
+        eos_token=settings.eos_token or "</s>",
+        unk_token=settings.unk_token or "<unk>",
+    )
+
+
+def _spacing(path: Path, settings: Settings) -> _Spacing:
+    match (settings.tokenizer_class or "LlamaTokenizer").removesuffix("Fast"):
+        case "IQuestCoderTokenizer":  # it accepts `legacy`, and ignores it
+            space = " " if settings.add_prefix_space else ""
+            return _Spacing(at_start=space, after_added_token=space)
+        case "LlamaTokenizer" if settings.add_prefix_space is False:
+            return _Spacing(_LEAVE_SPACES_ALONE)
+        case "LlamaTokenizer" if settings.legacy is False:
+            return _Spacing(_LEAVE_SPACES_ALONE, at_start=" ")
+        case "LlamaTokenizer" | "CodeLlamaTokenizer":
+            return _Spacing()
+    raise LoweringError(
+        f"{path.with_name('tokenizer_config.json')}: tokenizer_class "
+        f"({settings.tokenizer_class}) is supported only with a tokenizer.json"
+    )
