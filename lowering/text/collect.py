@@ -1,5 +1,6 @@
 """Gathering a checkpoint's tokenizer, chat template and end tokens for an export."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,7 @@ class _Ending:
 
 def collect_text_files(folder: Path) -> TextFiles:
     """Everything is loaded once here, so a broken file stops the export and not its first run."""
-    present = [name for name in TEXT_FILES if (folder / name).exists()]
+    present = [name for name in TEXT_FILES if os.path.lexists(folder / name)]
     vocabulary = [name for name in present if name in _VOCABULARY_FILES][:1]
     companions = [name for name in present if name in _COMPANION_FILES]
     if not vocabulary:

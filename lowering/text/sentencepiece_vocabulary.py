@@ -5,7 +5,6 @@ Those are decided by the class, which is code that we never run.
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -54,9 +53,9 @@ class SentencePieceVocabulary:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids: list[int] = []
         for part in self._split(text):
-            if isinstance(part, int):
-                ids.append(part)
-            elif part:
+            if part in self._added_ids:
+                ids.append(self._added_ids[part])
+            else:
                 space = self._spacing.after_added_token if ids else self._spacing.at_start
                 ids += self._model.Encode(space + part)
         return [*self._before, *ids, *self._after] if add_special_tokens else ids
@@ -76,23 +75,24 @@ class SentencePieceVocabulary:
             piece = piece.removeprefix(_SPACE)
         return piece.replace(_SPACE, " ").encode()
 
-    def _split(self, text: str) -> Iterator[str | int]:
-        """Stretches of plain text, and the ids of the added tokens between them."""
-        left, *rest = self._added_pattern.split(text)
-        for content, right in zip(rest[::2], rest[1::2], strict=True):
-            token = self._added_ids[content]
-            added = self._added[token]
-            if added.single_word and left and not left.endswith(" "):
-                yield left + content
-            elif added.single_word and right and not right.startswith(" "):
-                yield left
-                right = content + right
+    def _split(self, text: str) -> list[str]:
+        """Added tokens, and the stretches of plain text between them."""
+        parts = ["", *filter(None, self._added_pattern.split(text)), ""]
+        for index in range(1, len(parts) - 1):
+            before, part, after = parts[index - 1 : index + 2]
+            if part not in self._added_ids:
+                continue
+            added = self._added[self._added_ids[part]]
+            # Inside a word, a single_word token is plain text, and joins the part that it touches.
+            if added.single_word and before and not before.endswith(" "):
+                before, part = before + part, ""
+            elif added.single_word and after and not after.startswith(" "):
+                part, after = "", part + after
             else:
-                yield left.rstrip() if added.lstrip else left
-                yield token
-                right = right.lstrip() if added.rstrip else right
-            left = right
-        yield left
+                before = before.rstrip() if added.lstrip else before
+                after = after.lstrip() if added.rstrip else after
+            parts[index - 1 : index + 2] = before, part, after
+        return [part for part in parts if part]
 
     def _find_piece(self, piece: str) -> int | None:
         token: int = self._model.PieceToId(piece)

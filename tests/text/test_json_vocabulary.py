@@ -1,0 +1,48 @@
+import random
+
+import tokenizers
+from transformers import TokenizersBackend
+
+from lowering.text.tokenizer import load_tokenizer
+
+
+def assert_same_as_transformers(folder, texts):
+    # AutoTokenizer rebuilds the pipeline from the class name, and so loses SmolLM2's digit rule.
+    ours, theirs = load_tokenizer(folder), TokenizersBackend.from_pretrained(folder)
+    for text in texts:
+        ids = theirs.encode(text)
+        assert ours.encode(text) == ids, text
+        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), text
+
+
+def test_a_byte_level_vocabulary_matches_transformers(published_smollm, random_texts):
+    assert_same_as_transformers(published_smollm, random_texts("<|im_start|>", "<|im_end|>"))
+
+
+def test_a_byte_fallback_vocabulary_matches_transformers(converted_folder, random_texts):
+    assert_same_as_transformers(converted_folder, random_texts("</s>", "<|im_end|>"))
+
+
+def test_any_ids_decode_as_the_library_decodes_them(published_smollm):
+    ours = load_tokenizer(published_smollm)
+    theirs = tokenizers.Tokenizer.from_file(str(published_smollm / "tokenizer.json"))
+    everything = list(range(theirs.get_vocab_size()))
+    single_bytes = random.Random(0).choices(range(260), k=20_000)
+    for ids in (everything, single_bytes):
+        assert ours.decode(ids) == theirs.decode(ids)
+
+
+def test_saved_truncation_and_padding_are_switched_off(smollm):
+    saved = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    ids = saved.encode("one two three four five").ids
+    saved.enable_truncation(3)
+    saved.enable_padding(length=16)
+    saved.save(str(smollm / "tokenizer.json"))
+    assert load_tokenizer(smollm).encode("one two three four five") == ids
+
+
+def test_a_token_declared_only_in_the_settings_is_read(smollm, write_json):
+    declared = {49152: {"content": "<think>", "special": False}}
+    write_json(smollm / "tokenizer_config.json", added_tokens_decoder=declared)
+    assert load_tokenizer(smollm).encode("<think>") == [49152]
+    assert_same_as_transformers(smollm, ["a <think> b<|im_end|>"])
