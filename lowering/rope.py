@@ -1,26 +1,154 @@
-"""How fast each rotary pair turns."""
+"""How fast each rotary pair turns.
 
+The arithmetic is float32, step by step as in transformers. A frequency is multiplied by positions
+in the hundred thousands, so its last bit shows in the logits.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool, with_config
+
+from lowering.passes.errors import LoweringError
+
+_Ratio = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=1e-6, le=1e6)]
+_RatioOrZero = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0, le=1e6)]
+_Context = Annotated[int, Field(gt=1, le=1 << 24)]
+
+# A scaling that was made in Python is checked like one that was read from a file.
+_CHECKED = ConfigDict(extra="forbid", revalidate_instances="always")
 
 
+@with_config(_CHECKED)
 @dataclass(frozen=True)
 class LinearScaling:
-    factor: float
+    """Every pair turns `factor` times more slowly."""
+
+    factor: _Ratio
     kind: Literal["linear"] = "linear"
 
 
-RopeScaling = LinearScaling
+@with_config(_CHECKED)
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Slow pairs are slowed by `factor` and fast ones are kept, with a ramp over their turns."""
+
+    factor: _Ratio
+    original_context: _Context
+    low_frequency_factor: _Ratio
+    """Pairs that turn less often than this in the original context are slowed in full."""
+    high_frequency_factor: _Ratio
+    """Pairs that turn more often than this are kept."""
+    kind: Literal["llama3"] = "llama3"
+
+
+@with_config(_CHECKED)
+@dataclass(frozen=True)
+class YarnScaling:
+    """Like `Llama3Scaling`, but the ramp is over the pairs' indices, and the amplitude grows."""
+
+    factor: _Ratio
+    original_context: _Context
+    beta_fast: _Ratio = 32.0
+    """Pairs that turn more often than this in the original context are kept."""
+    beta_slow: _Ratio = 1.0
+    """Pairs that turn less often than this are slowed in full."""
+    truncate: StrictBool = True
+    """Whether the ramp starts and ends at whole pairs."""
+    attention_factor: _Ratio | None = None
+    """The amplitude. None derives it from `factor`."""
+    mscale: _RatioOrZero = 0.0
+    mscale_all_dim: _RatioOrZero = 0.0
+    """With `mscale`, shapes the derived amplitude. Both are ignored if either is zero."""
+    kind: Literal["yarn"] = "yarn"
+
+
+@with_config(_CHECKED)
+@dataclass(frozen=True)
+class PerPairScaling:
+    """Each pair is slowed by its own divisor."""
+
+    divisors: tuple[_Ratio, ...]
+    kind: Literal["per_pair"] = "per_pair"
+
+
+_Scaling = LinearScaling | Llama3Scaling | YarnScaling | PerPairScaling
+
+
+def _ramp_in_order(scaling: _Scaling) -> _Scaling:
+    match scaling:
+        case Llama3Scaling() if scaling.high_frequency_factor <= scaling.low_frequency_factor:
+            raise ValueError("the high frequency factor is not above the low one")
+        case YarnScaling() if scaling.beta_fast < scaling.beta_slow:
+            raise ValueError("beta_fast is below beta_slow")
+    return scaling
+
+
+RopeScaling = Annotated[_Scaling, Field(discriminator="kind"), AfterValidator(_ramp_in_order)]
 
 
 def rotary_frequencies(
     head_width: int, theta: float, scaling: RopeScaling | None
 ) -> tuple[NDArray[np.float32], float]:
     """Radians per position for each pair, and the amplitude of the sines and cosines."""
-    frequencies = theta ** -(np.arange(0, head_width, 2) / head_width)
-    if scaling:
-        frequencies = frequencies / scaling.factor
-    return frequencies.astype(np.float32), 1.0
+    exponents = np.arange(0, head_width, 2, dtype=np.float32) / head_width
+    # Taken in float64 and rounded once, because float32 powers differ between processors.
+    positions_per_radian = np.float_power(np.float32(theta), exponents).astype(np.float32)
+    frequencies = np.reciprocal(positions_per_radian)
+    match scaling:
+        case None:
+            return frequencies, 1.0
+        case LinearScaling():
+            return frequencies / np.float32(scaling.factor), 1.0
+        case Llama3Scaling():
+            return _llama3(frequencies, scaling), 1.0
+        case YarnScaling():
+            kept = _yarn_share_kept(head_width, theta, scaling)
+            slowed = np.reciprocal(positions_per_radian * scaling.factor)
+            return slowed * (1 - kept) + frequencies * kept, _yarn_amplitude(scaling)
+        case PerPairScaling(divisors):
+            if len(divisors) != len(frequencies):
+                raise LoweringError(
+                    f"rope_scaling has {len(divisors)} divisors, "
+                    f"but a head of width {head_width} has {len(frequencies)} pairs"
+                )
+            return np.divide(frequencies, divisors, dtype=np.float32), 1.0
+    assert_never(scaling)
+
+
+def _llama3(frequencies: NDArray[np.float32], scaling: Llama3Scaling) -> NDArray[np.float32]:
+    wavelengths = np.reciprocal(frequencies) * math.tau
+    turns = np.reciprocal(wavelengths) * scaling.original_context
+    low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    scaled: NDArray[np.float32] = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+    return scaled
+
+
+def _yarn_share_kept(head_width: int, theta: float, scaling: YarnScaling) -> NDArray[np.float32]:
+    if theta <= 1:
+        raise LoweringError(f"YaRN rope scaling needs a rope_theta above 1, not {theta}")
+
+    def pair_that_turns(times: float) -> float:
+        return head_width / 2 * math.log(scaling.original_context / (times * math.tau), theta)
+
+    first, last = pair_that_turns(scaling.beta_fast), pair_that_turns(scaling.beta_slow)
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_width - 1)
+    pairs = np.arange(head_width // 2, dtype=np.float32)
+    # A ramp of no length is a step.
+    kept: NDArray[np.float32] = 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
+    return kept
+
+
+def _yarn_amplitude(scaling: YarnScaling) -> float:
+    if scaling.attention_factor is not None:
+        return scaling.attention_factor
+    growth = 0.1 * math.log(max(scaling.factor, 1))
+    if scaling.mscale and scaling.mscale_all_dim:
+        return (1 + growth * scaling.mscale) / (1 + growth * scaling.mscale_all_dim)
+    return 1 + growth
