@@ -1,0 +1,69 @@
+"""A Config in the making, from a file that has its own names for things."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from lowering.passes.validate_sizes import LIMITS
+from lowering.readers.files import Document
+from lowering.source import Config
+
+_WHOLE_NUMBER = TypeAdapter(int)
+
+
+@dataclass
+class Draft:
+    """Values go in unchecked, for validation to judge. A "key" is the file's, a "field" ours."""
+
+    document: Document
+    defaults: Mapping[str, Any]
+    """By key."""
+    values: dict[str, Any] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+    def get(self, key: str) -> Any:
+        return self.document.get(key, self.defaults.get(key))
+
+    def show(self, key: str) -> str:
+        return f"{key} ({reprlib.repr(self.get(key))})"
+
+    def set(self, field: str, value: Any, name: str) -> None:
+        self.values[field], self.names[field] = value, name
+
+    def take(self, field: str, key: str) -> None:
+        self.names[field] = key
+        if key in self.document:
+            self.values[field] = self.document[key]
+        elif key in self.defaults:
+            self.set(field, self.defaults[key], f"default {key}")
+
+    def default_to_ungrouped_heads(self) -> None:
+        if self.values.get("key_value_head_count") is None and "query_head_count" in self.values:
+            heads, name = self.values["query_head_count"], self.names["query_head_count"]
+            self.set("key_value_head_count", heads, name)
+
+    def parse(self, key: str, kind: Any) -> Any:
+        """A setting that validation never sees. None, and a fault, if it has the wrong type."""
+        try:
+            return TypeAdapter(kind).validate_python(self.get(key), strict=True)
+        except ValidationError as error:
+            detail = error.errors()[0]
+            place = ".".join([key, *map(str, detail["loc"])])
+            self.faults.append(f"{place} ({reprlib.repr(detail['input'])}): {detail['msg']}")
+            return None
+
+    def size(self, field: str) -> int | None:
+        """A size as validation will read it, or None if validation will refuse it."""
+        try:
+            size = _WHOLE_NUMBER.validate_python(self.values.get(field))
+        except ValidationError:
+            return None
+        return size if 0 < size <= LIMITS[field] else None
+
+    def finish(self, origin: str, weight_type: np.dtype[Any]) -> Config:
+        return Config(origin, self.values, self.names, tuple(self.faults), weight_type)

@@ -1,0 +1,40 @@
+"""The Hugging Face layout: config.json and model.safetensors, as transformers reads them."""
+
+from lowering.readers.hugging_face.config import read_config
+from lowering.readers.hugging_face.families import COMMON_KEYS
+from lowering.readers.layout import Layout, renamer
+from lowering.spec import Spec
+
+_MODULES = {
+    "token_embedding": "model.embed_tokens",
+    "blocks.N.attention_norm": "model.layers.N.input_layernorm",
+    "blocks.N.attention.query": "model.layers.N.self_attn.q_proj",
+    "blocks.N.attention.key": "model.layers.N.self_attn.k_proj",
+    "blocks.N.attention.value": "model.layers.N.self_attn.v_proj",
+    "blocks.N.attention.output": "model.layers.N.self_attn.o_proj",
+    "blocks.N.attention.query_norm": "model.layers.N.self_attn.q_norm",
+    "blocks.N.attention.key_norm": "model.layers.N.self_attn.k_norm",
+    "blocks.N.loop_gate": "model.gate_projections.N",
+    "blocks.N.feed_forward_norm": "model.layers.N.post_attention_layernorm",
+    "blocks.N.feed_forward.gate": "model.layers.N.mlp.gate_proj",
+    "blocks.N.feed_forward.up": "model.layers.N.mlp.up_proj",
+    "blocks.N.feed_forward.down": "model.layers.N.mlp.down_proj",
+    "final_norm": "model.norm",
+    "language_model_head": "lm_head",
+}
+
+
+def _is_harmless(spec: Spec, stored_name: str) -> bool:
+    if stored_name.startswith("model.gate_projections."):
+        return spec.architecture == "iquestloopcoder" and spec.loop_count == 1
+    return stored_name.endswith(".rotary_emb.inv_freq")
+
+
+HUGGING_FACE = Layout(
+    config_file="config.json",
+    weights_file="model.safetensors",
+    typical_keys={"model_type", "architectures", "rope_theta", *COMMON_KEYS.values()},
+    read_config=read_config,
+    stored_name=renamer(_MODULES),
+    is_harmless=_is_harmless,
+)

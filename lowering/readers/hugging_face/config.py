@@ -1,0 +1,65 @@
+"""Map config.json to the Spec's fields: strict about what changes the result, relaxed otherwise."""
+
+from collections.abc import Iterator
+
+from lowering.passes.errors import refuse
+from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32
+from lowering.readers.draft import Draft
+from lowering.readers.files import Document
+from lowering.readers.hugging_face.families import COMMON_KEYS, FAMILIES, Family
+from lowering.readers.hugging_face.rope import read_rope
+from lowering.readers.hugging_face.unsupported import unsupported_settings
+from lowering.readers.hugging_face.windows import read_windows
+from lowering.source import Config
+
+_WEIGHT_TYPES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
+
+
+def read_config(origin: str, document: Document) -> Config:
+    family = _family(origin, document)
+    draft = Draft(document, family.defaults)
+    draft.values |= {"architecture": family.architecture, **dict.fromkeys(family.always, True)}
+    for field, key in {**COMMON_KEYS, **family.keys}.items():
+        draft.take(field, key)
+    draft.default_to_ungrouped_heads()
+    read_rope(draft)
+    read_windows(draft, family)
+    draft.faults += [*_other_model(draft, family), *unsupported_settings(document)]
+
+    weight_type = document.get("dtype") or document.get("torch_dtype")
+    return draft.finish(origin, _WEIGHT_TYPES.get(str(weight_type), FLOAT32))
+
+
+def _family(origin: str, document: Document) -> Family:
+    """Refuses at once, since another family's sizes would only be misread."""
+    model_type = str(document.get("model_type"))
+    if model_type not in FAMILIES:
+        found = f"({model_type!r}) is not supported" if "model_type" in document else "is missing"
+        fault = f"model_type {found}; the supported ones are {', '.join(FAMILIES)}"
+        refuse(origin, [fault, *unsupported_settings(document)])
+    return FAMILIES[model_type]
+
+
+def _other_model(draft: Draft, family: Family) -> Iterator[str]:
+    """Signs that the checkpoint is not what its `model_type` says."""
+    model_type = draft.show("model_type")
+    for name in draft.parse("architectures", list[str] | None) or ():
+        if name not in family.classes:
+            yield f"architectures names {name}, but {model_type} is read as {family.classes[0]}"
+
+    if not family.ships_code:
+        auto_map = draft.parse("auto_map", dict[str, object] | None) or {}
+        for loader in ("AutoModelForCausalLM", "AutoModel"):
+            if loader in auto_map:
+                yield (
+                    f"auto_map replaces {loader} with the checkpoint's own code "
+                    f"({auto_map[loader]}), which is never run"
+                )
+
+    if "loop_count" not in family.keys:
+        for key, neutral in (("loop_num", 1), ("loop_window_size", None)):
+            if draft.get(key) not in (None, neutral):
+                yield (
+                    f"{draft.show(key)} has no meaning with {model_type}; "
+                    "a looped model's is 'iquestloopcoder'"
+                )

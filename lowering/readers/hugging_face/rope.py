@@ -1,0 +1,112 @@
+"""Theta and rope scaling, in the spellings of transformers 4 and 5."""
+
+import reprlib
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from lowering.readers.draft import Draft
+from lowering.readers.files import Document
+from lowering.rope import RopeScaling, YarnScaling
+
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
+# For each rope type, the key of each of its scaling's fields.
+_KEYS: dict[str, dict[str, str]] = {
+    "default": {},
+    "linear": {"factor": "factor"},
+    "llama3": {
+        "factor": "factor",
+        "original_context": _ORIGINAL_CONTEXT,
+        "low_frequency_factor": "low_freq_factor",
+        "high_frequency_factor": "high_freq_factor",
+    },
+    "yarn": {
+        "factor": "factor",
+        "original_context": _ORIGINAL_CONTEXT,
+        "beta_fast": "beta_fast",
+        "beta_slow": "beta_slow",
+        "truncate": "truncate",
+        "attention_factor": "attention_factor",
+        "mscale": "mscale",
+        "mscale_all_dim": "mscale_all_dim",
+    },
+}
+_KEYS_OF_ANY_TYPE = {"rope_type", "type", "rope_theta", _ORIGINAL_CONTEXT}
+
+
+def read_rope(draft: Draft) -> None:
+    draft.take("rope_theta", "rope_theta")
+    theta = draft.values["rope_theta"]
+    readings = []
+    for name in ("rope_parameters", "rope_scaling"):
+        if block := draft.parse(name, dict[str, Any] | None):
+            _read_theta(draft, name, block)
+            draft.set("rope_scaling", _scaling(draft, name, block), name)
+            readings.append((block.get("rope_theta", theta), draft.values["rope_scaling"]))
+    if len(readings) == 2 and readings[0] != readings[1]:
+        draft.faults.append("rope_parameters and rope_scaling disagree; keep one of them")
+
+    scaling, context = draft.values.get("rope_scaling"), draft.size("maximum_context")
+    # Qwen's instructions add a YaRN block and leave max_position_embeddings as it was.
+    if isinstance(scaling, YarnScaling) and context == scaling.original_context:
+        extended = max(context, int(context * scaling.factor))
+        draft.set("maximum_context", extended, f"{_ORIGINAL_CONTEXT} x factor")
+
+
+def _read_theta(draft: Draft, name: str, block: Document) -> None:
+    if "rope_theta" not in block:
+        return
+    theta, place = block["rope_theta"], f"{name}.rope_theta"
+    if draft.document.get("rope_theta") not in (None, theta):
+        # transformers 4 reads one and transformers 5 the other.
+        draft.faults.append(
+            f"{draft.show('rope_theta')} and {place} ({reprlib.repr(theta)}) disagree"
+        )
+    draft.set("rope_theta", theta, place)
+
+
+def _scaling(draft: Draft, name: str, block: Document) -> RopeScaling | None:
+    type_key = "rope_type" if "rope_type" in block else "type"
+    kind = str(block.get(type_key, "default"))
+    if kind not in _KEYS:
+        draft.faults.append(
+            f"{name}.{type_key} ({kind!r}) is not supported; "
+            f"the supported ones are {', '.join(_KEYS)}"
+        )
+        return None
+
+    # A null stands for the default, except that transformers reads a null `truncate` as false.
+    given = {key: value for key, value in block.items() if value is not None or key == "truncate"}
+    known = {*_KEYS_OF_ANY_TYPE, *_KEYS[kind].values()}
+    draft.faults += (
+        f"{name}.{key} ({reprlib.repr(value)}) is not supported with rope type {kind!r}"
+        for key, value in given.items()
+        if key not in known and (key, value) != ("partial_rotary_factor", 1)
+    )
+    if kind == "default":
+        return None
+
+    # As in transformers, an original context beside the block goes before the one inside it.
+    given[_ORIGINAL_CONTEXT] = draft.document.get(
+        _ORIGINAL_CONTEXT, given.get(_ORIGINAL_CONTEXT, draft.get("max_position_embeddings"))
+    )
+    return _validated(draft, name, kind, given)
+
+
+def _validated(draft: Draft, name: str, kind: str, given: Document) -> RopeScaling | None:
+    """Checked here and not left to validation, which does not know the file's inner names."""
+    keys = _KEYS[kind]
+    fields = {field: given[key] for field, key in keys.items() if key in given}
+    adapter: TypeAdapter[RopeScaling] = TypeAdapter(RopeScaling)
+    try:
+        return adapter.validate_python({"kind": kind, **fields})
+    except ValidationError as error:
+        for detail in error.errors():
+            # A location starts with the kind, and is empty if the fault is between fields.
+            place = ".".join([name, *(keys[str(field)] for field in detail["loc"][1:])])
+            if detail["type"] == "missing":
+                draft.faults.append(f"{place} is missing")
+            else:
+                draft.faults.append(f"{place} ({reprlib.repr(detail['input'])}): {detail['msg']}")
+        return None
