@@ -102,7 +102,7 @@ def rotary_frequencies(
         case None:
             return frequencies, 1.0
         case LinearScaling():
-            return frequencies / np.float32(scaling.factor), 1.0
+            return np.divide(frequencies, scaling.factor, dtype=np.float32), 1.0
         case Llama3Scaling():
             return _llama3(frequencies, scaling), 1.0
         case YarnScaling():
