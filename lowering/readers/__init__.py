@@ -20,9 +20,15 @@ def read(source: str | os.PathLike[str]) -> Source:
             return read_folder(Folder(str(path), path))
         if path.is_file():
             return _read_file(path)
-    if isinstance(source, str) and is_hub_id(source):
-        return read_folder(hub_folder(source))
-    raise LoweringError(f"{source}: no such file or folder")
+    if not (isinstance(source, str) and is_hub_id(source)):
+        raise LoweringError(f"{source}: no such file or folder")
+    if path.parent.is_dir():
+        # A slip in a local path must not fetch a stranger's model of that name.
+        raise LoweringError(
+            f"{source}: no such file or folder (it is not taken for a hub id, "
+            f"because the folder {path.parent} exists here)"
+        )
+    return read_folder(hub_folder(source))
 
 
 def _read_file(path: Path) -> Source:
