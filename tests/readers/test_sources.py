@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+from readers.tiny import CONFIG, arrays, refusal, spec_of
+
+from lowering.readers import read
+
+
+def test_a_folder_of_links_with_an_awkward_name_is_read(checkpoint):
+    folder = checkpoint()
+    links = folder / "mon modèle [1]"
+    links.mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (links / name).symlink_to(folder / name)
+    np.testing.assert_equal(arrays(str(links)), arrays(folder))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_read(config_file, encoding):
+    path = config_file()
+    plain = spec_of(path)
+    path.write_text(json.dumps(CONFIG, indent=2), encoding, newline="\r\n")
+    assert spec_of(path) == plain
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        (b"", "is not valid JSON"),
+        (b'{"model_type": "llama",}', "is not valid JSON"),
+        (b"\xff\x80\x80", "is not valid JSON"),
+        pytest.param(b"[" * 100_000, "is not valid JSON", id="deep"),
+        (b"[]", "is not a JSON object"),
+        (b'{"name": "x"}', "has none of the keys"),
+    ],
+)
+def test_a_file_that_is_no_config_is_named(tmp_path, content, fault):
+    path = tmp_path / "config.json"
+    path.write_bytes(content)
+    assert refusal(path).startswith(f"{path}: {fault}")
+
+
+def test_a_lone_config_has_no_tensors_even_beside_weights(checkpoint):
+    assert read(checkpoint() / "config.json").tensors is None
+
+
+def test_a_spec_is_known_by_its_keys_and_survives_json(config_file):
+    scaling = {"type": "yarn", "factor": 2}
+    spec = spec_of(config_file(model_type="mistral", rope_scaling=scaling))
+    assert spec_of(config_file(asdict(spec))) == spec
+
+
+def test_an_unknown_key_in_a_spec_is_refused_with_a_guess(config_file):
+    path = config_file(asdict(spec_of(config_file())), sliding_windw=4)
+    assert "sliding_windw is not a field of the Spec; did you mean sliding_window?" in refusal(path)
+
+
+@pytest.mark.parametrize("path", ["./a/b", "../a", "/a/b", "a/b/c", "a", "a/b.gguf", "a/b.json"])
+def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    assert refusal(path) == f"{path}: no such file or folder"
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("model.gguf", "GGUF files are not supported"), ("model.safetensors", "whole folder")],
+)
+def test_a_weights_file_without_a_config_is_refused(tmp_path, name, fault):
+    (tmp_path / name).touch()
+    assert fault in refusal(tmp_path / name)
+    assert "holds no spec.json or config.json or params.json" in refusal(tmp_path)
+
+
+def test_text_files_come_from_the_same_folder(checkpoint):
+    assert read(checkpoint(eos_token_id=[3, 7])).text().end_tokens == (3, 7)
+
+
+def test_a_local_source_does_not_import_the_hubs_library(checkpoint):
+    code = "import sys, lowering.readers as r; r.read(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, checkpoint()], text=True).split()
+    assert "lowering.readers.hub" in modules
+    assert "huggingface_hub" not in modules
