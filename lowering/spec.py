@@ -1,5 +1,6 @@
 """One frozen description of a decoder, whatever file it came from."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,6 +54,14 @@ class Spec:
         else:
             window = None
         return window if window and window < self.maximum_context else None
+
+    def windows(self) -> list[int | None]:
+        """The window of each block of each loop, in order. Each has a cache of its own."""
+        loops, blocks = range(self.loop_count), range(self.block_count)
+        return [self.window(loop, block) for loop in loops for block in blocks]
+
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.weight_shapes().values()))
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight of the model, by name. Matrices are [out, in]."""

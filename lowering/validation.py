@@ -9,13 +9,15 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from lowering.passes.choices import WindowPolicy
 from lowering.passes.errors import LoweringError, refuse
 from lowering.passes.settings import Settings
 from lowering.passes.validate_heads import validate_heads
 from lowering.passes.validate_sizes import validate_sizes
 from lowering.passes.validate_tensors import validate_tensors
-from lowering.passes.validate_windows import WindowPolicy, validate_windows
+from lowering.passes.validate_windows import validate_windows
 from lowering.passes.weights import Weight, all_finite
+from lowering.rope import rotary_frequencies
 from lowering.source import Config, Tensors
 from lowering.spec import Spec
 
@@ -33,14 +35,19 @@ def validated_spec(config: Config, window_policy: WindowPolicy = "exact") -> Spe
         # Numbers may be spelled 4096.0, but true is no size and "false" is no flag.
         strict = field.type is bool or isinstance(value, bool)
         try:
-            values[field.name] = _adapter(field).validate_python(value, strict=strict)
+            values[field.name] = _adapter(field).validate_python(value, strict=strict or None)
         except ValidationError as error:
             faults += _type_faults(name, error)
     faults += validate_sizes(settings)
     faults += validate_heads(settings)
     faults += validate_windows(settings, window_policy)
     refuse(config.origin, dict.fromkeys(faults))
-    return Spec(**values)
+    spec = Spec(**values)
+    try:
+        rotary_frequencies(spec.width_per_head, spec.rope_theta, spec.rope_scaling)
+    except LoweringError as error:
+        refuse(config.origin, [str(error)])
+    return spec
 
 
 def validated_weights(spec: Spec, tensors: Tensors) -> dict[str, Weight]:
@@ -57,7 +64,8 @@ def validated_weights(spec: Spec, tensors: Tensors) -> dict[str, Weight]:
 
 @cache
 def _adapter(field: dataclasses.Field[Any]) -> TypeAdapter[Any]:
-    return TypeAdapter(field.type)
+    annotation: Any = field.type
+    return TypeAdapter(annotation)
 
 
 def _type_faults(name: str, error: ValidationError) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lowering.passes.settings import Settings
+from lowering.passes.validate_sizes import LIMITS
 
 
 def validate_heads(settings: Settings) -> Iterator[str]:
@@ -22,6 +23,11 @@ def validate_heads(settings: Settings) -> Iterator[str]:
             yield (
                 f"{show('model_width')} is not a multiple of {show('query_head_count')}, "
                 f"and no {settings.name('head_width')} is given"
+            )
+        elif width <= LIMITS["model_width"] and width // query_heads > LIMITS["head_width"]:
+            yield (
+                f"{show('model_width')} / {show('query_head_count')} is over the head width's "
+                f"limit of {LIMITS['head_width']}"
             )
         elif width // query_heads % 2:
             yield (

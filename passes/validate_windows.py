@@ -1,11 +1,9 @@
 """Windows are well formed, and allowed by the window policy."""
 
 from collections.abc import Iterator
-from typing import Literal
 
+from lowering.passes.choices import WindowPolicy
 from lowering.passes.settings import Settings
-
-WindowPolicy = Literal["exact", "reject"]
 
 
 def validate_windows(settings: Settings, policy: WindowPolicy) -> Iterator[str]:

@@ -26,6 +26,10 @@ class Weight:
     rows: Callable[[int, int], NDArray[Any]]
     """(start, stop) -> those rows, for 0 <= start < stop <= shape[0]."""
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def whole(self) -> NDArray[Any]:
         return self.rows(0, self.shape[0])
 
@@ -39,6 +43,9 @@ class Weight:
     ) -> "Weight":
         """The same shape, with `convert` applied to whichever rows are read."""
         return Weight(self.shape, dtype, lambda start, stop: convert(self.rows(start, stop)))
+
+    def widened(self) -> "Weight":
+        return self.mapped(lambda values: values.astype(FLOAT32, copy=False), FLOAT32)
 
 
 def all_finite(values: NDArray[Any]) -> bool:

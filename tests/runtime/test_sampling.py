@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lowering.passes.errors import LoweringError
-from lowering.sampling import Sampling
+from lowering.runtime.sampling import Sampling
 
 DRAWS = 4000
 

@@ -1,0 +1,72 @@
+"""From a checkpoint or a Spec to an export's folder."""
+
+import os
+from pathlib import Path
+
+import onnx_ir as ir
+
+from lowering.builder import build_graph
+from lowering.fingerprint import fingerprint
+from lowering.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
+from lowering.opening import open_source, source_weights
+from lowering.ops.catalog import embed_bodies
+from lowering.output_folder import check_destination, staged
+from lowering.passes.choices import Precision, WindowPolicy, check_choice
+from lowering.pipeline import lower
+from lowering.spec import Spec
+from lowering.targets import TARGETS, TargetName
+from lowering.writer import Progress, weight_bytes, write_model
+
+
+def export(
+    source: str | os.PathLike[str] | Spec,
+    out: str | os.PathLike[str],
+    target: TargetName = "cpu",
+    precision: Precision = "keep",
+    window_policy: WindowPolicy = "exact",
+    *,
+    force: bool = False,
+    random_weights: int | None = None,
+    progress: Progress = lambda written, total: None,
+) -> Path:
+    """Write `source` as an ONNX model in the folder `out`, or raise a LoweringError.
+
+    `random_weights` is a seed. It takes the place of the source's weights, and a Spec or a lone
+    config needs one. `force` replaces an earlier export's files in `out`, and no others.
+    """
+    check_choice("target", target, TargetName)
+    check_choice("precision", precision, Precision)
+    folder = Path(out)
+    check_destination(folder, force)
+    opened, spec = open_source(source, window_policy)
+    text = opened.text()
+    weights = source_weights(opened, spec, random_weights)
+    model = build_graph(spec, weights)
+    lower(model, TARGETS[target], precision)
+
+    with staged(folder, force, weight_bytes(model)) as staging:
+        write_model(model, staging, progress)
+        for name, content in text.files.items():
+            (staging / name).write_bytes(content)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            files={path.name: path.stat().st_size for path in sorted(staging.iterdir())},
+            spec=spec,
+            target=target,
+            precision=precision,
+            window_policy=window_policy,
+            source_fingerprint=fingerprint(weights),
+            end_tokens=text.end_tokens,
+        )
+        (staging / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), "utf-8")
+    return folder
+
+
+def build(
+    spec: Spec, window_policy: WindowPolicy = "exact", *, random_weights: int = 0
+) -> ir.Model:
+    """The Spec's validated graph, before any pass. Its weights are drawn only when read."""
+    opened, spec = open_source(spec, window_policy)
+    model = build_graph(spec, source_weights(opened, spec, random_weights))
+    embed_bodies(model)
+    return model

@@ -1,0 +1,71 @@
+"""The file that makes a folder an export: what model it holds, and how it was made."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from lowering.passes.errors import LoweringError
+from lowering.spec import Spec
+from lowering.targets import TargetName
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "lowering.json"
+MODEL_FILE = "model.onnx"
+WEIGHTS_FILE = "model.onnx.data"
+
+
+class Contents(BaseModel, frozen=True):
+    """The part of a manifest that every format version has."""
+
+    format_version: int
+    files: dict[str, int]
+    """The export's other files, with their sizes in bytes."""
+
+
+class Manifest(Contents, frozen=True):
+    spec: Spec
+    target: TargetName
+    precision: str
+    window_policy: str
+    source_fingerprint: str
+    end_tokens: tuple[int, ...]
+
+
+_Part = TypeVar("_Part", bound=Contents)
+
+
+def read_contents(folder: Path) -> Contents:
+    return _read(folder, Contents)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The manifest of an export that this release can run, and whose model is all there."""
+    if (version := read_contents(folder).format_version) != FORMAT_VERSION:
+        raise LoweringError(
+            f"{folder / MANIFEST_FILE}: format_version is {version}, and this release reads "
+            f"{FORMAT_VERSION}; upgrade lowering"
+        )
+    manifest = _read(folder, Manifest)
+    if not (folder / MODEL_FILE).is_file():
+        raise LoweringError(f"{folder / MODEL_FILE} is missing")
+    weights, written = folder / WEIGHTS_FILE, manifest.files.get(WEIGHTS_FILE)
+    if written and not weights.is_file():
+        raise LoweringError(f"{weights} is missing")
+    if written and (size := weights.stat().st_size) != written:
+        raise LoweringError(f"{weights} has {size} bytes, but {written} were written")
+    return manifest
+
+
+def _read(folder: Path, kind: type[_Part]) -> _Part:
+    path = folder / MANIFEST_FILE
+    try:
+        return kind.model_validate_json(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise LoweringError(f"{folder} is not an export: {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise LoweringError(f"{path} is damaged: {error}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise LoweringError(f"{path} is damaged: {place} {first['msg']}") from None

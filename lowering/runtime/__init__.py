@@ -1,0 +1,1 @@
+"""Running an export on onnxruntime. Nothing here imports the compiler."""

@@ -1,0 +1,80 @@
+"""The keys and values of one batch, and the run of the graph that adds to them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowering.runtime.engine import Engine, reporting
+from lowering.targets import SPARE_SLOTS
+
+_SLOT_STEP = 256
+
+
+class Cache:
+    def __init__(self, engine: Engine, batch: int) -> None:
+        self._engine = engine
+        spec = engine.manifest.spec
+        types = {declared.name: declared.type for declared in engine.inference.get_inputs()}
+        dtype = np.float16 if types["past_key_values.0.key"] == "tensor(float16)" else np.float32
+        empty = np.zeros((batch, spec.key_value_head_count, 0, spec.width_per_head), dtype)
+        self._most_slots = {
+            f"{index}.{half}": window + SPARE_SLOTS if window else math.inf
+            for index, window in enumerate(spec.windows())
+            for half in ("key", "value")
+        }
+        self._arrays: dict[str, NDArray[Any]] = dict.fromkeys(self._most_slots, empty)
+        self._room = 0
+        self._binding = engine.inference.io_binding()
+
+    def reserve(self, columns: int) -> None:
+        """Memory follows the context in use. A ring stops growing before it first wraps."""
+        if columns <= self._room or not self._engine.target.in_place_cache:
+            return
+        room = math.ceil(max(columns, 1.25 * self._room) / _SLOT_STEP) * _SLOT_STEP
+        for name, old in self._arrays.items():
+            batch, heads, slots, head_width = old.shape
+            if (wanted := int(min(room, self._most_slots[name]))) > slots:
+                self._arrays[name] = new = np.zeros((batch, heads, wanted, head_width), old.dtype)
+                new[:, :, :slots] = old
+            self._binding.bind_input(f"past_key_values.{name}", *_memory(self._arrays[name]))
+            self._binding.bind_output(f"present.{name}", *_memory(self._arrays[name]))
+        self._room = room
+
+    def run(
+        self, inputs: dict[str, NDArray[np.int64]], past: int, scored: int
+    ) -> NDArray[np.float32]:
+        """Add a chunk after `past` columns, and return the logits of its last `scored` tokens."""
+        with reporting(self._engine.folder):
+            if self._engine.kernels:
+                return self._run_in_place(inputs, scored)
+            return self._run_on_copies(inputs, past, scored)
+
+    def _run_in_place(
+        self, inputs: dict[str, NDArray[np.int64]], scored: int
+    ) -> NDArray[np.float32]:
+        shape = (len(inputs["input_ids"]), scored, self._engine.manifest.spec.vocabulary_size)
+        logits = np.empty(shape, np.float32)
+        for name, array in inputs.items():
+            self._binding.bind_input(name, *_memory(array))
+        self._binding.bind_output("logits", *_memory(logits))
+        self._engine.inference.run_with_iobinding(self._binding)
+        return logits
+
+    def _run_on_copies(
+        self, inputs: dict[str, NDArray[np.int64]], past: int, scored: int
+    ) -> NDArray[np.float32]:
+        # A growing cache has to be exactly as long as the past, even after a rewind.
+        end = None if self._engine.target.in_place_cache else past
+        pasts = {f"past_key_values.{name}": a[:, :, :end] for name, a in self._arrays.items()}
+        outputs = ["logits", *(f"present.{name}" for name in self._arrays)]
+        logits: NDArray[np.float32]
+        logits, *presents = self._engine.inference.run(outputs, inputs | pasts)
+        self._arrays = dict(zip(self._arrays, presents, strict=True))
+        return logits[:, logits.shape[1] - scored :]
+
+
+def _memory(array: NDArray[Any]) -> tuple[Any, ...]:
+    """A contiguous array, as a binding takes it. The caller keeps the array alive."""
+    return "cpu", 0, array.dtype, array.shape, array.ctypes.data

@@ -1,0 +1,38 @@
+"""Users' token ids, checked and padded into a batch."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lowering.passes.errors import LoweringError
+
+
+def padded(
+    rows: Iterable[ArrayLike], vocabulary_size: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Ids and mask, both [batch, tokens], with shorter rows padded on the left."""
+    checked = [_checked(row, vocabulary_size) for row in rows]
+    if not checked:
+        raise LoweringError("the batch is empty")
+    ids, mask = np.zeros((2, len(checked), max(map(len, checked))), np.int64)
+    for index, row in enumerate(checked):
+        ids[index, -len(row) :], mask[index, -len(row) :] = row, 1
+    return ids, mask
+
+
+def _checked(row: ArrayLike, vocabulary_size: int) -> NDArray[np.int64]:
+    try:
+        ids = np.asarray(row)
+    except ValueError as error:
+        raise LoweringError(f"a sequence must be a flat list of token ids: {error}") from None
+    if ids.size == 0:
+        raise LoweringError("the prompt is empty: the model needs at least one token")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise LoweringError(
+            f"a sequence must be a flat list of whole token ids, not {ids.dtype} of shape "
+            f"{list(ids.shape)}"
+        )
+    if (outside := ids[(ids < 0) | (ids >= vocabulary_size)]).size:
+        raise LoweringError(f"token id {outside[0]} is outside the vocabulary of {vocabulary_size}")
+    return ids.astype(np.int64)

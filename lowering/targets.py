@@ -1,0 +1,29 @@
+"""What each target supports. The pipeline asks these records, and never tests a name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+TargetName = Literal["cpu", "onnx"]
+
+SPARE_SLOTS = 16
+"""An in-place ring holds this many more than its window, so as many tokens can be taken back."""
+
+
+@dataclass(frozen=True)
+class Target:
+    own_ops: bool
+    """Whether our ops stay in the file, each with its body, for our kernels to run."""
+    in_place_cache: bool
+    """Caches of a fixed size, and logits only where they are wanted. Otherwise caches grow."""
+    weight_types: frozenset[str]
+    """What its matrix products read without widening it first."""
+
+
+TARGETS: dict[TargetName, Target] = {
+    "cpu": Target(
+        own_ops=True,
+        in_place_cache=True,
+        weight_types=frozenset({"float32", "float16", "bfloat16"}),
+    ),
+    "onnx": Target(own_ops=False, in_place_cache=False, weight_types=frozenset({"float32"})),
+}

@@ -1,0 +1,36 @@
+"""Stream a lowered model's weights, and write its graph."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from lowering.manifest import MODEL_FILE, WEIGHTS_FILE
+
+Progress = Callable[[int, int], None]
+"""Is told the bytes written so far, and their total."""
+
+
+def weight_bytes(model: ir.Model) -> int:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def write_model(model: ir.Model, folder: Path, progress: Progress) -> None:
+    total, written = weight_bytes(model), 0
+
+    def starting(tensor: ir.TensorProtocol, _: object) -> None:
+        nonlocal written
+        progress(written, total)
+        written += tensor.nbytes
+
+    # onnxruntime maps the weights, so their offsets decide how the kernels' loads are aligned.
+    ir.save(
+        model,
+        folder / MODEL_FILE,
+        external_data=WEIGHTS_FILE,
+        callback=starting,
+        alignment=4096,
+        align_threshold=0,
+    )
+    progress(total, total)

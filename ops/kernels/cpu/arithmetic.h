@@ -1,0 +1,60 @@
+// Small functions that several kernels share.
+#pragma once
+
+#include "simd.h"
+#include "workers.h"
+
+namespace lowering {
+namespace {
+
+constexpr Index least(Index a, Index b) { return a < b ? a : b; }
+constexpr Index most(Index a, Index b) { return a > b ? a : b; }
+constexpr Index divide_up(Index whole, Index part) { return (whole + part - 1) / part; }
+constexpr Index round_up(Index whole, Index part) { return divide_up(whole, part) * part; }
+
+template <class T>
+T* scratch(Scratch kind, Index count) {
+  return static_cast<T*>(scratch_bytes(kind, count * sizeof(T)));
+}
+
+// Calls work(row) for each row, in tasks that are large enough to be worth another thread.
+template <class Work>
+void for_each_row(const Workers& workers, Index rows, Index width, Work work) {
+  const Index step = divide_up(1 << 14, most(width, 1));
+  workers.for_each(divide_up(rows, step), [&](Index task) {
+    for (Index row = task * step; row < least(rows, (task + 1) * step); ++row) work(row);
+  });
+}
+
+template <class From, class To>
+LOWERING_INLINE void convert(const From* from, To* to, Index size) {
+  for_each_vector(size, [&](Index i, Index n) { store(to + i, load(from + i, n), n); });
+}
+
+LOWERING_INLINE float dot(const float* a, const float* b, Index size) {
+  Floats products{};
+  for_each_vector(size, [&](Index i, Index n) { products += load(a + i, n) * load(b + i, n); });
+  return sum(products);
+}
+
+// e^x for x <= 0, to about 2e-7. It is exactly 0 below -87, and NaN stays NaN.
+LOWERING_INLINE Floats exp_of_negative(Floats x) {
+  // x = n ln 2 + r, with ln 2 in two parts so that the first product is exact.
+  const Ints n = nearest(x * 1.44269504f);
+  const Floats r = x - to_floats(n) * (355.0f / 512) + to_floats(n) * 2.12194440e-4f;
+  Floats series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  const Floats two_to_the_n = (Floats)((n + 127) << 23);
+  return x < -87.0f ? Floats{} : series * two_to_the_n;
+}
+
+// Only the exponential of a negative number is taken, so nothing overflows.
+LOWERING_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_of_negative(-magnitude(x));
+  return (x > 0.0f ? splat(1) : small) / (1.0f + small);
+}
+
+LOWERING_INLINE Floats swiglu(Floats gate, Floats up) { return gate * sigmoid(gate) * up; }
+
+}  // namespace
+}  // namespace lowering

@@ -1,0 +1,137 @@
+// Many rows times one panel, on 16-bit integers, which x86 multiplies twice as fast as floats.
+//
+// Both sides are cut into blocks of kBlockDepth values, and each block is scaled to a length of
+// just under 2^15 and rounded. By Cauchy-Schwarz no sum of products can then pass 2^30. An ordinary
+// value keeps about 12 bits, where bfloat16 has 8. A block that outliers would leave coarse is
+// marked as unfit, and the caller multiplies it in float32.
+#pragma once
+
+#include "float_product.h"
+
+namespace lowering {
+namespace {
+
+constexpr Index kBlockDepth = 256;
+
+#if defined(LOWERING_HAS_PAIR_PRODUCTS)
+
+constexpr float kBlockLength = 32767 - 16;  // rounding adds at most sqrt(kBlockDepth) / 2
+constexpr float kCoarse = 32;               // a value of fewer steps than this is coarse
+
+// Lane by lane, from a block's sum of squares: the step that its integers count in, and its
+// inverse.
+struct Steps {
+  Floats size, inverse;
+
+  LOWERING_INLINE explicit Steps(Floats squares) {
+    Floats length;
+    for (int i = 0; i < kLanes; ++i) length[i] = __builtin_sqrtf(squares[i]);
+    size = length / kBlockLength;
+    // Where the squares underflow or overflow, every value comes out coarse.
+    inverse = (squares > 1e-30f) & (squares < 1e38f) ? 1.0f / size : Floats{};
+  }
+};
+
+// +1 for each fine value and -1 for each coarse one. Zeros are exact, and have no vote.
+LOWERING_INLINE Ints votes(Floats values, Floats scaled) {
+  return (values != 0.0f) - 2 * (magnitude(scaled) >= kCoarse);
+}
+
+LOWERING_INLINE Ints pair_up(Floats first, Floats second) {
+  return (nearest(first) & 0xffff) | nearest(second) << 16;
+}
+
+// A block is stored as pairs: value k, with value k + kLanes beside it, for k in every other run of
+// kLanes. The order is free, as long as both sides share it.
+constexpr Index pair_count(Index depth) { return round_up(depth, 2 * kLanes) / 2; }
+
+struct alignas(64) IntegerRow {
+  int32_t pairs[kBlockDepth / 2];
+};
+
+struct alignas(64) IntegerPanel {
+  int32_t pairs[kBlockDepth / 2][kPanelWidth];
+  float steps[kPanelWidth];
+};
+
+// Returns the row's step, or a negative number if it is unfit.
+float round_row(const float* x, Index depth, IntegerRow& row) {
+  const Steps steps(splat(dot(x, x, depth)));
+  Ints balance{};
+  for (Index k = 0; k < depth; k += 2 * kLanes) {
+    const Floats a = load(x + k, depth - k);
+    const Floats b = k + kLanes < depth ? load(x + k + kLanes, depth - k - kLanes) : Floats{};
+    balance += votes(a, a * steps.inverse) + votes(b, b * steps.inverse);
+    write(row.pairs + k / 2, pair_up(a * steps.inverse, b * steps.inverse));
+  }
+  return sum(to_floats(balance)) >= 0 ? steps.size[0] : -1;
+}
+
+// Returns whether all the panel's columns are fit.
+template <class T>
+bool round_panel(const T* panel, Index depth, IntegerPanel& rounded) {
+  Floats squares[kPanelVectors] = {};
+  for (Index k = 0; k < depth; ++k) {
+    LOWERING_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      const Floats values = load(panel + k * kPanelWidth + v * kLanes);
+      squares[v] += values * values;
+    }
+  }
+  bool fit = true;
+  for (Index column = 0; column < kPanelWidth; column += kLanes) {
+    const Steps steps(squares[column / kLanes]);
+    auto at = [&](Index k) {
+      return k < depth ? load(panel + k * kPanelWidth + column) : Floats{};
+    };
+    Ints balance{};
+    for (Index pair = 0; pair < pair_count(depth); ++pair) {
+      const Index k = pair + (pair & -kLanes);
+      const Floats a = at(k), b = at(k + kLanes);
+      balance += votes(a, a * steps.inverse) + votes(b, b * steps.inverse);
+      write(rounded.pairs[pair] + column, pair_up(a * steps.inverse, b * steps.inverse));
+    }
+    store(rounded.steps + column, steps.size);
+    fit &= largest(to_floats(-balance)) <= 0;
+  }
+  return fit;
+}
+
+// sums[kRows, kPanelWidth] += rows x panel
+template <int kRows>
+__attribute__((noinline)) void add_integer_product(Rows<float> sums, const IntegerRow* rows,
+                                                   const float* row_steps,
+                                                   const IntegerPanel& panel, Index depth) {
+  constexpr int kVectors = kTileVectors / kTileRows;
+  const Index pairs = pair_count(depth);
+  for (Index column = 0; column < kPanelWidth; column += kVectors * kLanes) {
+    Ints tile[kRows][kVectors] = {};
+    for (Index run = 0; run < pairs; run += 8) {
+      // The next tile's rows: a line for each row, every other run.
+      for (int line = 0; line < kTileRows / 2; ++line) {
+        __builtin_prefetch(reinterpret_cast<const char*>(rows + kTileRows) +
+                           (run / 8 * (kTileRows / 2) + line) * 64);
+      }
+      LOWERING_UNROLL for (Index i = 0; i < 8; ++i) {
+        LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Ints left = rows[r].pairs[run + i] + Ints{};
+          LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
+            const Ints right = read<Ints>(panel.pairs[run + i] + column + v * kLanes);
+            tile[r][v] = add_pair_products(tile[r][v], left, right);
+          }
+        }
+      }
+    }
+    LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
+      LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Index at = column + v * kLanes;
+        const Floats step = row_steps[r] * load(panel.steps + at);
+        store(sums[r] + at, load(sums[r] + at) + to_floats(tile[r][v]) * step);
+      }
+    }
+  }
+}
+
+#endif
+
+}  // namespace
+}  // namespace lowering

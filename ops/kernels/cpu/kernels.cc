@@ -1,0 +1,20 @@
+// Compiled once for each instruction set. Everything but the table is in an unnamed namespace, so
+// the linker cannot hand one instruction set's code to another.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+namespace lowering {
+
+extern const Kernels LOWERING_KERNELS = {
+    .linear = linear,
+    .embedding = embedding,
+    .rms_norm = rms_norm,
+    .rotary = rotary,
+    .swiglu = swiglu,
+    .loop_gate = loop_gate,
+    .gated_residual = gated_residual,
+    .attention = attention,
+};
+
+}  // namespace lowering

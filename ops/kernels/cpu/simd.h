@@ -1,0 +1,173 @@
+// Vectors, and the few operations that differ between instruction sets. All other kernel code is
+// written once, on the compiler's vector extensions.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "../problems.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+#define LOWERING_INLINE inline __attribute__((always_inline))
+#define LOWERING_UNROLL _Pragma("GCC unroll 32")
+
+namespace lowering {
+namespace {
+
+// A tile of sums stays in registers: up to kTileRows rows, in kTileVectors vectors in all.
+#if defined(LOWERING_AVX512)
+constexpr int kLanes = 16, kTileRows = 8, kTileVectors = 16;
+#elif defined(LOWERING_AVX2)
+constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 12;
+#else
+constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 24;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+enum class Float16 : uint16_t {};
+enum class BFloat16 : uint16_t {};
+
+template <class To>
+LOWERING_INLINE To read(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class From>
+LOWERING_INLINE void write(void* to, From value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+LOWERING_INLINE Floats load(const float* from) { return read<Floats>(from); }
+LOWERING_INLINE void store(float* to, Floats values) { write(to, values); }
+
+// x86 multiplies 16-bit integers twice as fast as floats: `add_pair_products` takes two to a lane.
+#if defined(LOWERING_AVX512)
+#define LOWERING_HAS_PAIR_PRODUCTS
+LOWERING_INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+LOWERING_INLINE Floats load(const BFloat16* from) {
+  return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(read<__m256i>(from)), 16);
+}
+LOWERING_INLINE void store(Float16* to, Floats values) {
+  write(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+LOWERING_INLINE Ints nearest(Floats values) { return (Ints)_mm512_cvtps_epi32(values); }
+LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
+#elif defined(LOWERING_AVX2)
+#define LOWERING_HAS_PAIR_PRODUCTS
+LOWERING_INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+LOWERING_INLINE Floats load(const BFloat16* from) {
+  return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16);
+}
+LOWERING_INLINE void store(Float16* to, Floats values) {
+  write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+LOWERING_INLINE Ints nearest(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
+LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(sums));  // or the compiler regroups the additions and runs out of registers
+  return sums;
+}
+#else
+LOWERING_INLINE Floats load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+LOWERING_INLINE Floats load(const BFloat16* from) {
+  return (Floats)vshll_n_u16(read<uint16x4_t>(from), 16);
+}
+LOWERING_INLINE void store(Float16* to, Floats values) { write(to, vcvt_f16_f32(values)); }
+LOWERING_INLINE Ints nearest(Floats values) { return vcvtnq_s32_f32(values); }
+#endif
+
+// Subtracting zero changes no value, not even a negative zero, so this is a plain broadcast.
+LOWERING_INLINE Floats splat(float value) { return value - Floats{}; }
+LOWERING_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+LOWERING_INLINE Floats magnitude(Floats values) { return (Floats)((Ints)values & 0x7fffffff); }
+
+// The first `count` values, and zeros after them.
+template <class T>
+LOWERING_INLINE Floats load(const T* from, Index count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+LOWERING_INLINE void store(T* to, Floats values, Index count) {
+  if (count >= kLanes) return store(to, values);
+  T padded[kLanes];
+  store(padded, values);
+  std::memcpy(to, padded, count * sizeof(T));
+}
+
+// Calls step(offset, count) along `size` values. The count is a constant until the tail.
+template <class Step>
+LOWERING_INLINE void for_each_vector(Index size, Step step) {
+  Index offset = 0;
+  for (; offset + kLanes <= size; offset += kLanes) step(offset, Index{kLanes});
+  if (offset < size) step(offset, size - offset);
+}
+
+// Lane i of the result is lane kPick(i) of a followed by b.
+template <auto kPick>
+LOWERING_INLINE Floats shuffle(Floats a, Floats b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, kPick(kLane)...);
+#else
+    return __builtin_shuffle(a, b, Ints{kPick(kLane)...});
+#endif
+  }
+  (std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kStep>
+struct Butterfly {
+  static constexpr int partner(int i) { return i ^ kStep; }
+  static constexpr int low(int i) { return i & kStep ? kLanes + i - kStep : i; }
+  static constexpr int high(int i) { return i & kStep ? kLanes + i : i + kStep; }
+};
+
+template <int kStep = kLanes / 2, class Combine>
+LOWERING_INLINE float fold(Floats values, Combine combine) {
+  values = combine(values, shuffle<Butterfly<kStep>::partner>(values, values));
+  if constexpr (kStep > 1) return fold<kStep / 2>(values, combine);
+  return values[0];
+}
+
+LOWERING_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+LOWERING_INLINE float largest(Floats values) {
+  return fold(values, [](Floats a, Floats b) { return larger(a, b); });
+}
+LOWERING_INLINE float sum(Floats values) {
+  return fold(values, [](Floats a, Floats b) { return a + b; });
+}
+
+template <int kStep = kLanes / 2>
+LOWERING_INLINE void transpose(Floats (&rows)[kLanes]) {
+  LOWERING_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & kStep) continue;
+    const Floats a = rows[i], b = rows[i + kStep];
+    rows[i] = shuffle<Butterfly<kStep>::low>(a, b);
+    rows[i + kStep] = shuffle<Butterfly<kStep>::high>(a, b);
+  }
+  if constexpr (kStep > 1) transpose<kStep / 2>(rows);
+}
+
+LOWERING_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  LOWERING_UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+}  // namespace
+}  // namespace lowering

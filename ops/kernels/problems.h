@@ -1,0 +1,97 @@
+// What a kernel is handed: pointers and sizes that ops.cc has already checked.
+#pragma once
+
+#include <cstdint>
+
+#include "onnxruntime_api.h"
+
+namespace lowering {
+
+using Index = int64_t;
+using ort::Type;
+
+constexpr Index kPanelWidth = 32;
+
+// [ceil(rows / kPanelWidth), depth, kPanelWidth], as ops/panels.py describes.
+struct Panels {
+  const void* data;
+  Type type;
+  Index rows, depth;
+};
+
+struct LinearProblem {
+  const float* x;  // [tokens, weight.depth]
+  Panels weight;
+  float* output;  // [tokens, weight.rows]
+  Index tokens;
+};
+
+struct EmbeddingProblem {
+  const int64_t* ids;  // [tokens]
+  Panels table;
+  float* output;  // [tokens, table.depth]
+  Index tokens;
+};
+
+struct RmsNormProblem {
+  const float *x, *scale;  // [runs, width], [width]
+  float* output;
+  Index runs, width;
+  float epsilon;
+};
+
+struct RotaryProblem {
+  const float *x, *cos, *sin;  // [tokens, heads, 2, pairs], and [tokens, pairs] twice
+  float* output;
+  Index tokens, heads, pairs;
+};
+
+struct SwiGluProblem {
+  const float *gate, *up;
+  float* output;
+  Index size;
+};
+
+struct LoopGateProblem {
+  const float *x, *weight, *bias;  // [tokens, heads, head_width], [heads, head_width], [heads]
+  float* output;                   // [tokens, heads]
+  Index tokens, heads, head_width;
+};
+
+struct GatedResidualProblem {
+  const float *a, *b, *gate;  // [heads, head_width] twice, and [heads]; heads of all tokens
+  float* output;
+  Index heads, head_width;
+};
+
+// Keys and values are each [batch, heads, slots, head_width], with column c in slot c % slots.
+struct Cache {
+  void *keys, *values;
+  Type type;
+  Index batch, heads, slots, head_width;
+};
+
+struct AttentionProblem {
+  const float* query;  // [batch, queries, cache.heads, group, head_width]: the last columns
+  const float *new_keys, *new_values;  // [batch, appended, cache.heads, head_width]: likewise
+  Cache cache;
+  const int64_t* mask;  // [batch, columns]
+  float* output;        // shaped as the query
+  Index queries, group, appended, columns;
+  Index reach;  // how many columns a query sees, its own included
+};
+
+class Workers;
+
+struct Kernels {
+  void (*linear)(const LinearProblem&, const Workers&);
+  void (*embedding)(const EmbeddingProblem&, const Workers&);
+  void (*rms_norm)(const RmsNormProblem&, const Workers&);
+  void (*rotary)(const RotaryProblem&, const Workers&);
+  void (*swiglu)(const SwiGluProblem&, const Workers&);
+  void (*loop_gate)(const LoopGateProblem&, const Workers&);
+  void (*gated_residual)(const GatedResidualProblem&, const Workers&);
+  void (*attention)(const AttentionProblem&, const Workers&);
+};
+
+}  // namespace lowering

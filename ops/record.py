@@ -1,0 +1,80 @@
+"""An op is one record. Its body, in standard ONNX ops, is both its signature and its definition."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import onnxscript
+from numpy.typing import NDArray
+from onnxscript.onnx_opset import opset24
+from onnxscript.values import Opset
+
+DOMAIN = "ai.lowering"
+OPSET_IMPORTS = {"": 24, DOMAIN: 1}
+IR_VERSION = 11
+
+# A body is parsed, never run as Python, so the type checker has nothing to say about its values.
+op: Any = opset24
+own: Any = Opset(DOMAIN, OPSET_IMPORTS[DOMAIN])
+if TYPE_CHECKING:
+    Tensor = Any
+else:
+    Tensor = onnxscript.onnx_types.TensorType
+
+Dimension = int | str
+"""A size, or the name of one that is known only at run time."""
+
+
+class Type(NamedTuple):
+    dtype: ir.DataType
+    shape: tuple[Dimension, ...]
+
+    @property
+    def width(self) -> int:
+        """The last dimension, which is always known."""
+        return int(self.shape[-1])
+
+    def with_width(self, width: int) -> "Type":
+        return Type(self.dtype, (*self.shape[:-1], width))
+
+
+class ShapeError(Exception):
+    """A node's inputs do not fit its op. Specs are validated first, so this is our bug."""
+
+
+def require(condition: object, expectation: str) -> None:
+    if not condition:
+        raise ShapeError(expectation)
+
+
+@dataclass(frozen=True)
+class Case:
+    """The inputs and attributes of one call."""
+
+    inputs: Sequence[NDArray[Any]]
+    attributes: Mapping[str, int | float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Op:
+    body: Callable[..., Any]
+    rule: Callable[..., Type | list[Type]]
+    """The body's parameters, with a Type for each tensor -> the outputs' Types."""
+    sample: Callable[[np.random.Generator], Case]
+    """Draws a valid call, odd sizes included."""
+    kernels: frozenset[str] = frozenset()
+    """The providers on which our library has a kernel for it."""
+
+    @property
+    def name(self) -> str:
+        return self.body.__name__
+
+    def function(self) -> ir.Function:
+        """A fresh copy of the body, to embed in a model."""
+        script = onnxscript.script(own, default_opset=op)(self.body)
+        return ir.serde.deserialize_function(script.to_function_proto())
+
+
+CPU = frozenset({"cpu"})

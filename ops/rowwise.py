@@ -1,0 +1,63 @@
+"""Ops that treat each token by itself: RMSNorm, Rotary and SwiGLU."""
+
+import numpy as np
+from numpy.random import Generator
+
+from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, require
+from lowering.ops.samples import activations, normal, size
+
+
+def RMSNorm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+    """Normalize each run of len(scale) channels: the whole token, or each of its heads."""
+    runs = op.Reshape(x, op.Concat([-1], op.Shape(scale), axis=0))
+    normalized = op.RMSNormalization(runs, scale, epsilon=epsilon)
+    return op.Reshape(normalized, op.Shape(x), allowzero=1)
+
+
+def _rms_norm_rule(x: Type, scale: Type, epsilon: float) -> Type:
+    require(len(scale.shape) == 1 and x.width % scale.width == 0, "the scale divides the width")
+    return x
+
+
+def _rms_norm_sample(random: Generator) -> Case:
+    width = size(random, 300)
+    x = activations(random, size(random, 4) * width)
+    return Case([x, normal(random, width)], {"epsilon": 10.0 ** -random.uniform(0, 6)})
+
+
+def Rotary(x: Tensor, cos: Tensor, sin: Tensor, head_count: int) -> Tensor:
+    """Turn channel i of each head with channel i + head_width / 2."""
+    return op.RotaryEmbedding(x, cos, sin, num_heads=head_count)
+
+
+def _rotary_rule(x: Type, cos: Type, sin: Type, head_count: int) -> Type:
+    require(
+        cos == sin and x == cos.with_width(2 * head_count * cos.width), "an angle for each pair"
+    )
+    return x
+
+
+def _rotary_sample(random: Generator) -> Case:
+    heads, pairs = size(random, 9), size(random, 70)
+    x = activations(random, 2 * heads * pairs)
+    angles = 3 * normal(random, *x.shape[:2], pairs)
+    return Case([x, np.cos(angles), np.sin(angles)], {"head_count": heads})
+
+
+def SwiGLU(gate: Tensor, up: Tensor) -> Tensor:
+    return gate * op.Sigmoid(gate) * up
+
+
+def _swiglu_rule(gate: Type, up: Type) -> Type:
+    require(gate == up, "gate and up are alike")
+    return gate
+
+
+def _swiglu_sample(random: Generator) -> Case:
+    gate = 4 * activations(random, size(random, 300))
+    return Case([gate, normal(random, *gate.shape)])
+
+
+RMS_NORM = Op(RMSNorm, _rms_norm_rule, _rms_norm_sample, CPU)
+ROTARY = Op(Rotary, _rotary_rule, _rotary_sample, CPU)
+SWIGLU = Op(SwiGLU, _swiglu_rule, _swiglu_sample, CPU)

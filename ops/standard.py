@@ -1,0 +1,61 @@
+"""Shape rules for the few standard ops that the builder writes.
+
+ONNX's own inference cannot tell two named sizes apart, and is too slow to run after every pass.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import zip_longest
+
+import onnx_ir as ir
+
+from lowering.ops.record import Dimension, Type, require
+
+
+def type_of(value: ir.Value | None) -> Type:
+    assert value is not None
+    assert value.dtype is not None
+    assert value.shape is not None
+    return Type(value.dtype, tuple(d if isinstance(d, int) else str(d.value) for d in value.shape))
+
+
+def integers(value: ir.Value | None) -> list[int] | None:
+    """A constant's values, or None if it is computed."""
+    if value is None or value.const_value is None:
+        return None
+    return [int(number) for number in value.const_value.numpy().flat]
+
+
+def _broadcast(node: ir.Node) -> Type:
+    a, b = map(type_of, node.inputs)
+    pairs = list(zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1))[::-1]
+    require(
+        a.dtype == b.dtype and all(m == n or 1 in (m, n) for m, n in pairs), "operands that fit"
+    )
+    return Type(a.dtype, tuple(n if m == 1 else m for m, n in pairs))
+
+
+def _reshape(node: ir.Node) -> Type:
+    """Only the channels of [batch, tokens, ...] are ever regrouped."""
+    x, target = type_of(node.inputs[0]), integers(node.inputs[1]) or []
+    require(target[:2] == [0, 0], "the batch and the tokens left as they are")
+    require(math.prod(target[2:]) == math.prod(map(int, x.shape[2:])), "as many channels as before")
+    return Type(x.dtype, (*x.shape[:2], *target[2:]))
+
+
+def _reduce_sum(node: ir.Node) -> Type:
+    x, axes = type_of(node.inputs[0]), integers(node.inputs[1]) or []
+    summed = {axis % len(x.shape) for axis in axes}
+    kept: list[Dimension] = [1] if node.attributes.get_int("keepdims", 1) else []
+    sizes = [kept if axis in summed else [size] for axis, size in enumerate(x.shape)]
+    return Type(x.dtype, tuple(size for group in sizes for size in group))
+
+
+STANDARD_RULES: dict[str, Callable[[ir.Node], Type]] = {
+    "Add": _broadcast,
+    "Sub": _broadcast,
+    "Mul": _broadcast,
+    "Sigmoid": lambda node: type_of(node.inputs[0]),
+    "Reshape": _reshape,
+    "ReduceSum": _reduce_sum,
+}

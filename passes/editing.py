@@ -1,0 +1,77 @@
+"""Making typed values and nodes, for the builder and the passes."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from lowering.ops.record import DOMAIN, Op, Type
+from lowering.passes.verify_graph import inferred_types
+from lowering.passes.weights import Weight, WeightTensor
+
+
+def set_type(value: ir.Value, new: Type) -> None:
+    value.type, value.shape = ir.TensorType(new.dtype), ir.Shape(new.shape)
+
+
+def infer_types(node: ir.Node) -> None:
+    for output, inferred in zip(node.outputs, inferred_types(node), strict=True):
+        set_type(output, inferred)
+
+
+def make_node(op: Op | str, *inputs: ir.Value | None, **attributes: Any) -> ir.Node:
+    """A typed node of one of our ops, or of the standard op with that name."""
+    domain, name = (DOMAIN, op.name) if isinstance(op, Op) else ("", op)
+    node = ir.node(name, inputs, attributes, domain=domain, num_outputs=0)
+    node.resize_outputs(len(inferred_types(node)))
+    infer_types(node)
+    return node
+
+
+def insert_before(
+    place: ir.Node, op: Op | str, *inputs: ir.Value | None, **attributes: Any
+) -> ir.Node:
+    """Add a node in front of `place`, in the same loop and block."""
+    node = make_node(op, *inputs, **attributes)
+    node.metadata_props.update(place.metadata_props)
+    place.prepend(node)
+    return node
+
+
+def replace(old: ir.Node, op: Op | str, *inputs: ir.Value | None, **attributes: Any) -> ir.Node:
+    """Put a node in the place of `old`. Its first output takes over the name and the readers."""
+    node = insert_before(old, op, *inputs, **attributes)
+    assert old.graph is not None
+    old.outputs[0].replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+    node.outputs[0].name = old.outputs[0].name
+    old.graph.remove(old, safe=True)
+    return node
+
+
+def add_input(graph: ir.Graph, name: str, input_type: Type) -> ir.Value:
+    value = ir.Value(name=name)
+    set_type(value, input_type)
+    graph.inputs.append(value)
+    return value
+
+
+def add_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    value = ir.Value(name=name)
+    set_tensor(value, tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def set_tensor(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    value.const_value = tensor
+    set_type(value, Type(tensor.dtype, tuple(tensor.shape.numpy())))
+
+
+def weight_of(value: ir.Value | None) -> Weight:
+    assert value is not None
+    assert isinstance(value.const_value, WeightTensor)
+    return value.const_value.weight
+
+
+def nodes_of(graph: ir.Graph, *ops: Op) -> list[ir.Node]:
+    names = {op.name for op in ops}
+    return [node for node in graph if node.domain == DOMAIN and node.op_type in names]

@@ -1,0 +1,48 @@
+"""The `lowering` and `export-onnx` commands.
+
+Each command imports what it needs when it runs, so that none waits for another's imports.
+"""
+
+import signal
+import sys
+import warnings
+
+import typer
+
+from lowering.passes.errors import LoweringError
+from lowering.tools.commands.check import check
+from lowering.tools.commands.export import export
+from lowering.tools.commands.run import run
+
+_REFUSED = 2
+
+
+def main() -> None:
+    app = _application("Compile decoder language models to ONNX, and run them.")
+    for command in (export, check, run):
+        app.command()(command)
+    _start(app)
+
+
+def export_main() -> None:
+    app = _application()
+    app.command()(export)
+    _start(app)
+
+
+def _application(summary: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=summary, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    )
+
+
+def _start(app: typer.Typer) -> None:
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    # Exiting, unlike being killed, lets an export remove its unfinished files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except LoweringError as error:
+        for fault in str(error).splitlines():
+            print(f"error: {fault}", file=sys.stderr)
+        sys.exit(_REFUSED)

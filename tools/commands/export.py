@@ -1,0 +1,60 @@
+"""`export-onnx`, and `lowering export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lowering.passes.choices import Precision
+from lowering.targets import TargetName
+from lowering.tools.commands.options import Source, WindowPolicy
+
+
+def export(
+    source: Source,
+    out: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")],
+    target: Annotated[
+        TargetName, Option(help="cpu: our kernels. onnx: standard ops, for any runtime.")
+    ] = "cpu",
+    precision: Annotated[
+        Precision, Option(help="How weights are stored. keep: as the source stores them.")
+    ] = "keep",
+    window_policy: WindowPolicy = "exact",
+    random_weights: Annotated[
+        int | None, Option(metavar="SEED", help="Use seeded random weights, not the source's.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace an earlier export's files.")] = False,
+) -> None:
+    """Export a checkpoint as an ONNX model."""
+    from rich.console import Console
+    from rich.filesize import decimal
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    from lowering import exporter
+
+    console = Console(stderr=True)
+    columns = "Writing weights", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task, size = bar.add_task(""), 0
+
+    def show(written: int, total: int) -> None:
+        nonlocal size
+        size = total
+        bar.start()  # not sooner, as downloads draw bars of their own
+        bar.update(task, completed=written, total=total)
+
+    try:
+        exporter.export(
+            source,
+            out,
+            target,
+            precision,
+            window_policy,
+            force=force,
+            random_weights=random_weights,
+            progress=show,
+        )
+    finally:
+        bar.live.stop()
+    print(f"Wrote {out}, with {decimal(size)} of weights.", file=sys.stderr)

@@ -1,0 +1,23 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lowering.passes import choices
+
+Source = Annotated[
+    str,
+    Argument(
+        metavar="SOURCE",
+        help="A Hugging Face folder or hub id, a folder with spec.json, or a lone config file.",
+    ),
+]
+Folder = Annotated[Path, Argument(metavar="DIR", help="A folder made by export-onnx.")]
+WindowPolicy = Annotated[
+    choices.WindowPolicy,
+    Option(help="What to do with a window shorter than the context: compute it, or refuse."),
+]
+Provider = Annotated[str, Option(help="The onnxruntime execution provider.")]
+Threads = Annotated[int | None, Option(show_default="one for each core", help="Threads to use.")]
