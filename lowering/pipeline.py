@@ -8,6 +8,7 @@ from onnx_ir.passes.common import NameFixPass
 from lowering.ops.catalog import embed_bodies
 from lowering.passes.add_caches import add_growing_caches, add_in_place_caches
 from lowering.passes.choices import Precision
+from lowering.passes.editing import weight_of
 from lowering.passes.encode_weights import encode_weights, matrices
 from lowering.passes.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fuse_loop_gate import fuse_loop_gate
@@ -15,6 +16,7 @@ from lowering.passes.inline_bodies import inline_bodies
 from lowering.passes.pack_panels import pack_panels
 from lowering.passes.trim_positions import trim_positions
 from lowering.passes.verify_graph import verify_graph
+from lowering.passes.weights import FLOAT32
 from lowering.targets import Target
 
 
@@ -35,7 +37,7 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
     yield "fuse_loop_gate"
     fuse_gated_residual(model)
     yield "fuse_gated_residual"
-    encode_weights(model, precision, target.weight_types)
+    encode_weights(model, precision, target.weight_types, target.every_layout)
     yield "encode_weights"
     if target.in_place_cache:
         add_in_place_caches(model, _cache_type(model))
@@ -52,5 +54,6 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
 
 def _cache_type(model: ir.Model) -> ir.DataType:
     """Float32 weights are computed in float32 throughout. Narrower ones get a 16-bit cache."""
-    wide = any(matrix.dtype == ir.DataType.FLOAT for matrix in matrices(model.graph))
+    weights = map(weight_of, matrices(model.graph))
+    wide = any(weight.dtype == FLOAT32 and not weight.quantization for weight in weights)
     return ir.DataType.FLOAT if wide else ir.DataType.FLOAT16

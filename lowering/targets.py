@@ -17,13 +17,18 @@ class Target:
     """Caches of a fixed size, and logits only where they are wanted. Otherwise caches grow."""
     weight_types: frozenset[str]
     """What its matrix products read without widening it first."""
+    every_layout: bool
+    """Whether it is as fast on any quantized layout as on the plain 4-bit and 8-bit ones."""
 
 
 TARGETS: dict[TargetName, Target] = {
     "cpu": Target(
         own_ops=True,
         in_place_cache=True,
-        weight_types=frozenset({"float32", "float16", "bfloat16"}),
+        weight_types=frozenset({"float32", "float16", "bfloat16", "quantized"}),
+        every_layout=True,
     ),
-    "onnx": Target(own_ops=False, in_place_cache=False, weight_types=frozenset({"float32"})),
+    "onnx": Target(
+        own_ops=False, in_place_cache=False, weight_types=frozenset({"float32"}), every_layout=False
+    ),
 }

@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
+from lowering.ops.quantized import Quantized
 from lowering.passes.choices import WindowPolicy
 from lowering.passes.errors import LoweringError, refuse
 from lowering.passes.settings import Settings
@@ -16,7 +17,7 @@ from lowering.passes.validate_heads import validate_heads
 from lowering.passes.validate_sizes import validate_sizes
 from lowering.passes.validate_tensors import validate_tensors
 from lowering.passes.validate_windows import validate_windows
-from lowering.passes.weights import Weight, all_finite
+from lowering.passes.weights import Quantization, Weight, all_finite
 from lowering.rope import rotary_frequencies
 from lowering.source import Config, Tensors
 from lowering.spec import Spec
@@ -80,4 +81,12 @@ def _finite(weight: Weight, label: str) -> Weight:
             raise LoweringError(f"{label} holds NaN or infinity")
         return values
 
-    return weight.mapped(checked, weight.dtype)
+    if (stored := weight.quantization) is None:
+        return weight.mapped(checked, weight.dtype)
+
+    def checked_codes(start: int, stop: int) -> Quantized:
+        rows = stored.rows(start, stop)
+        checked(rows.scales)
+        return rows
+
+    return Weight.quantized(weight.shape, Quantization(stored.layout, checked_codes))

@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from lowering.ops import attention, linear, loop, panels, positions, rowwise
+from lowering.ops import attention, linear, loop, panels, positions, quantized_panels, rowwise
 from lowering.ops.record import DOMAIN, Op
 
 OPS = {
     record.name: record
-    for module in (attention, linear, loop, panels, positions, rowwise)
+    for module in (attention, linear, loop, panels, positions, quantized_panels, rowwise)
     for record in vars(module).values()
     if isinstance(record, Op)
 }

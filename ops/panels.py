@@ -22,10 +22,15 @@ def panel_count(row_count: int) -> int:
     return -(-row_count // PANEL_WIDTH)
 
 
+def whole_panels(rows: NDArray[Any]) -> NDArray[Any]:
+    """The rows, and then zeros up to the end of the last panel."""
+    spare = np.zeros((-len(rows) % PANEL_WIDTH, *rows.shape[1:]), rows.dtype)
+    return np.concatenate([rows, spare]) if len(spare) else rows
+
+
 def to_panels(rows: NDArray[Any]) -> NDArray[Any]:
-    if spare := -len(rows) % PANEL_WIDTH:
-        rows = np.concatenate([rows, np.zeros((spare, rows.shape[1]), rows.dtype)])
-    return np.ascontiguousarray(rows.reshape(-1, PANEL_WIDTH, rows.shape[1]).swapaxes(1, 2))
+    panels = whole_panels(rows).reshape(-1, PANEL_WIDTH, rows.shape[1])
+    return np.ascontiguousarray(panels.swapaxes(1, 2))
 
 
 def FromPanels(panels: Tensor, row_count: int) -> Tensor:

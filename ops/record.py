@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import onnxscript
 from numpy.typing import NDArray
+from onnx import FunctionProto
 from onnxscript.onnx_opset import opset24
 from onnxscript.values import Opset
 
@@ -73,8 +75,12 @@ class Op:
 
     def function(self) -> ir.Function:
         """A fresh copy of the body, to embed in a model."""
-        script = onnxscript.script(own, default_opset=op)(self.body)
-        return ir.serde.deserialize_function(script.to_function_proto())
+        return ir.serde.deserialize_function(_parsed(self.body))
+
+
+@cache
+def _parsed(body: Callable[..., Any]) -> FunctionProto:
+    return onnxscript.script(own, default_opset=op)(body).to_function_proto()
 
 
 CPU = frozenset({"cpu"})

@@ -22,13 +22,15 @@ def matrices(graph: ir.Graph) -> list[ir.Value]:
     return [matrix for matrix in dict.fromkeys(read) if matrix is not None]
 
 
-def encode_weights(model: ir.Model, precision: Precision, native: Collection[str]) -> None:
+def encode_weights(
+    model: ir.Model, precision: Precision, native: Collection[str], every_layout: bool
+) -> None:
     """`keep` widens only a type that the target does not compute with."""
     for matrix in matrices(model.graph):
         weight = weight_of(matrix)
         if precision != "keep":
             weight = _converted(weight, precision, str(matrix.name))
-        elif weight.dtype.name not in native:
+        elif ("quantized" if weight.quantization else weight.dtype.name) not in native:
             weight = weight.widened()
         set_tensor(matrix, WeightTensor(weight))
 
@@ -45,4 +47,8 @@ def _converted(weight: Weight, precision: Precision, name: str) -> Weight:
             )
         return converted
 
-    return weight if weight.dtype == dtype else weight.mapped(convert, dtype)
+    return (
+        weight
+        if weight.dtype == dtype and not weight.quantization
+        else weight.mapped(convert, dtype)
+    )

@@ -10,11 +10,21 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from lowering.ops.quantized import Layout, Quantized
+
 FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 _PIECE_ELEMENTS = 1 << 20  # small enough for each step of a recipe to stay in cache
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The codes that a quantized matrix is stored as."""
+
+    layout: Layout
+    rows: Callable[[int, int], Quantized]
 
 
 @dataclass(frozen=True)
@@ -25,10 +35,23 @@ class Weight:
     dtype: np.dtype[Any]
     rows: Callable[[int, int], NDArray[Any]]
     """(start, stop) -> those rows, for 0 <= start < stop <= shape[0]."""
+    quantization: Quantization | None = None
+    """If there is one, `rows` gives its values as float32."""
+
+    @staticmethod
+    def quantized(shape: tuple[int, ...], quantization: Quantization) -> "Weight":
+        def rows(start: int, stop: int) -> NDArray[np.float32]:
+            return quantization.rows(start, stop).dequantized()
+
+        return Weight(shape, FLOAT32, rows, quantization)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        """As it is stored."""
+        if self.quantization is None:
+            return math.prod(self.shape) * self.dtype.itemsize
+        layout = self.quantization.layout
+        return math.prod(self.shape) // layout.span * layout.span_bytes
 
     def whole(self) -> NDArray[Any]:
         return self.rows(0, self.shape[0])
@@ -41,7 +64,7 @@ class Weight:
     def mapped(
         self, convert: Callable[[NDArray[Any]], NDArray[Any]], dtype: np.dtype[Any]
     ) -> "Weight":
-        """The same shape, with `convert` applied to whichever rows are read."""
+        """The same shape, unquantized, with `convert` applied to whichever rows are read."""
         return Weight(self.shape, dtype, lambda start, stop: convert(self.rows(start, stop)))
 
     def widened(self) -> "Weight":

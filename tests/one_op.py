@@ -1,0 +1,48 @@
+"""A model of a single node, to run an op by its kernel or by its body."""
+
+import onnx_ir as ir
+import onnxruntime
+
+import lowering
+from lowering.ops.catalog import embed_bodies
+from lowering.ops.record import DOMAIN, IR_VERSION, OPSET_IMPORTS, Type
+
+
+def types_of(arrays):
+    return [Type(ir.DataType.from_numpy(array.dtype), array.shape) for array in arrays]
+
+
+def output_types(op, case):
+    types = op.rule(*types_of(case.inputs), **case.attributes)
+    return types if isinstance(types, list) else [types]
+
+
+def one_op_session(op, case, kernels, output_dtypes=None):
+    """No shapes are declared, so that only the kernel or the body checks them."""
+    inputs = [ir.val(f"in{i}", t.dtype) for i, t in enumerate(types_of(case.inputs))]
+    dtypes = output_dtypes or [t.dtype for t in output_types(op, case)]
+    outputs = [ir.val(f"out{i}", dtype) for i, dtype in enumerate(dtypes)]
+    node = ir.node(op.name, inputs, case.attributes, domain=DOMAIN, outputs=outputs)
+    graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports=dict(OPSET_IMPORTS), name="one")
+    model = ir.Model(graph, ir_version=IR_VERSION)
+    if not kernels:  # with no body in the model, nothing but a kernel can run it
+        embed_bodies(model)
+    options = lowering.session_options() if kernels else onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    options.log_severity_level = 4
+    serialized = ir.to_proto(model).SerializeToString()
+    return onnxruntime.InferenceSession(serialized, options, enable_fallback=False)
+
+
+def run_op(op, case, kernels, output_dtypes=None):
+    feeds = {f"in{i}": value_of(array) for i, array in enumerate(case.inputs)}
+    session = one_op_session(op, case, kernels, output_dtypes)
+    return [value.numpy() for value in session.run_with_ort_values(None, feeds)]
+
+
+def value_of(array):
+    if not array.flags.c_contiguous:
+        array = array.copy()
+    element_type = ir.DataType.from_numpy(array.dtype).value
+    raw = array.view("uint16") if array.dtype.name == "bfloat16" else array
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(raw, element_type)
