@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from lowering.runtime.engine import session_options
     from lowering.runtime.session import Session
     from lowering.spec import Spec
+    from lowering.training.trainer import Trainer
 
-__all__ = ["LoweringError", "Session", "Spec", "build", "export", "session_options"]
+__all__ = ["LoweringError", "Session", "Spec", "Trainer", "build", "export", "session_options"]
 
 # Names load on first use, so that running a model does not wait for the compiler's imports.
 _HOMES = {
     "LoweringError": "passes.errors",
     "Session": "runtime.session",
     "Spec": "spec",
+    "Trainer": "training.trainer",
     "build": "exporter",
     "export": "exporter",
     "session_options": "runtime.engine",

@@ -22,6 +22,10 @@ def SplitHeads(x: Tensor, head_count: int) -> Tensor:
     return op.Transpose(op.Reshape(x, shape, allowzero=1), perm=[0, 2, 1, 3])
 
 
+def SplitHeadsGradient(d: Tensor, x: Tensor, head_count: int) -> Tensor:
+    return op.Reshape(op.Transpose(d, perm=[0, 2, 1, 3]), op.Shape(x))
+
+
 def _split_heads_rule(x: Type, head_count: int) -> Type:
     batch, tokens, _ = x.shape
     require(x.width % head_count == 0, "the width divides into heads")
@@ -53,6 +57,41 @@ def Attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, window:
         visible,
     )
     return op.Reshape(op.Transpose(attended, perm=[0, 2, 1, 3]), op.Shape(query), allowzero=1)
+
+
+def AttentionGradient(
+    d: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The probabilities are worked out again, since keeping them takes tokens² memory a block."""
+    columns = op.Range(0, op.Squeeze(op.Shape(mask, start=1)), 1)
+    asking = op.Slice(columns, op.Neg(op.Shape(query, start=1, end=2)), op.Shape(columns))
+    age = op.Unsqueeze(asking, [1]) - columns
+    in_reach = (age > 0) & ((window == 0) | (age < window))
+    real = op.Unsqueeze(op.Cast(mask, to=TensorProto.BOOL), [1, 2, 3])
+    hidden = op.Where((age == 0) | (real & in_reach), 0.0, -1e30)
+
+    # [batch, key/value heads, the query heads that share one, tokens, head_width]
+    head_width = op.Shape(keys, start=3)
+    grouped = op.Concat([0, 0], op.Shape(keys, start=1, end=2), [-1], head_width, axis=0)
+    root = op.Sqrt(op.Cast(head_width, to=TensorProto.FLOAT))
+    q = op.Transpose(op.Reshape(query, grouped), perm=[0, 2, 3, 1, 4]) / root
+    d_out = op.Transpose(op.Reshape(d, grouped), perm=[0, 2, 3, 1, 4])
+    k = op.Unsqueeze(op.CastLike(op.Gather(keys, columns, axis=2), query), [2])
+    v = op.Unsqueeze(op.CastLike(op.Gather(values, columns, axis=2), query), [2])
+
+    probabilities = op.Softmax(op.MatMul(q, op.Transpose(k, perm=[0, 1, 2, 4, 3])) + hidden)
+    weighted = probabilities * op.MatMul(d_out, op.Transpose(v, perm=[0, 1, 2, 4, 3]))
+    d_scores = weighted - probabilities * op.ReduceSum(weighted, [4])
+    d_q = op.MatMul(d_scores, k) / root
+    d_k = op.MatMul(op.Transpose(d_scores, perm=[0, 1, 2, 4, 3]), q)
+    d_v = op.MatMul(op.Transpose(probabilities, perm=[0, 1, 2, 4, 3]), d_out)
+
+    spare_slots = op.Concat([0], op.Shape(keys, start=2, end=3) - op.Shape(columns), axis=0)
+    return (
+        op.Reshape(op.Transpose(d_q, perm=[0, 3, 1, 2, 4]), op.Shape(query)),
+        op.Pad(op.ReduceSum(d_k, [2], keepdims=0), spare_slots, None, [2]),
+        op.Pad(op.ReduceSum(d_v, [2], keepdims=0), spare_slots, None, [2]),
+    )
 
 
 def _attention_rule(query: Type, keys: Type, values: Type, mask: Type, window: int) -> Type:
@@ -163,7 +202,7 @@ def _sample_mask(random: Generator, batch: int, total: int) -> NDArray[np.int64]
     return np.where((np.arange(total) < padding) | holes, 0, 1)
 
 
-SPLIT_HEADS = Op(SplitHeads, _split_heads_rule, _split_heads_sample)
+SPLIT_HEADS = Op(SplitHeads, _split_heads_rule, _split_heads_sample, gradient=SplitHeadsGradient)
 APPEND_HEADS = Op(AppendHeads, _append_heads_rule, _append_heads_sample)
-ATTENTION = Op(Attention, _attention_rule, _attention_sample, CPU)
+ATTENTION = Op(Attention, _attention_rule, _attention_sample, CPU, AttentionGradient)
 CACHED_ATTENTION = Op(CachedAttention, _cached_attention_rule, _cached_attention_sample, CPU)

@@ -1,16 +1,22 @@
 """Every op of our domain, by name."""
 
+import pkgutil
+from importlib import import_module
+
 import onnx_ir as ir
 
-from lowering.ops import attention, linear, loop, panels, positions, quantized_panels, rowwise
+from lowering import ops
+from lowering.ops.backward import backward
 from lowering.ops.record import DOMAIN, Op
 
 OPS = {
     record.name: record
-    for module in (attention, linear, loop, panels, positions, quantized_panels, rowwise)
-    for record in vars(module).values()
+    for _, name, _ in pkgutil.iter_modules(ops.__path__)
+    if name != "catalog" and not name.startswith("liblowering")  # kernel libraries lie here too
+    for record in vars(import_module(f"lowering.ops.{name}")).values()
     if isinstance(record, Op)
 }
+OPS |= {backward(op).name: backward(op) for op in OPS.values() if op.gradient}
 
 
 def embed_bodies(model: ir.Model) -> None:

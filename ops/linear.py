@@ -14,6 +14,12 @@ def Linear(x: Tensor, weight: Tensor) -> Tensor:
     return op.Reshape(rows, shape, allowzero=1)
 
 
+def LinearGradient(d: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    d_rows = op.Flatten(d, axis=2)
+    d_weight = op.Gemm(d_rows, op.Flatten(x, axis=2), transA=1)
+    return op.MatMul(d, op.Cast(weight, to=TensorProto.FLOAT)), d_weight
+
+
 def _linear_rule(x: Type, weight: Type) -> Type:
     require(len(x.shape) == 3 and weight.shape[1:] == (x.width,), "weight is [out, x's width]")
     return x.with_width(int(weight.shape[0]))
@@ -28,6 +34,13 @@ def Embedding(ids: Tensor, table: Tensor) -> Tensor:
     return op.Cast(op.Gather(table, ids), to=TensorProto.FLOAT)
 
 
+def EmbeddingGradient(d: Tensor, ids: Tensor, table: Tensor) -> Tensor:
+    """Each token adds to its row of the table."""
+    d_rows = op.Flatten(d, axis=2)
+    places = op.Expand(op.Reshape(ids, [-1, 1]), op.Shape(d_rows))
+    return op.ScatterElements(op.ConstantOfShape(op.Shape(table)), places, d_rows, reduction="add")
+
+
 def _embedding_rule(ids: Type, table: Type) -> Type:
     require(ids.dtype == ir.DataType.INT64 and len(table.shape) == 2, "ids pick a matrix's rows")
     return Type(ir.DataType.FLOAT, (*ids.shape, table.width))
@@ -39,5 +52,5 @@ def _embedding_sample(random: Generator) -> Case:
     return Case([ids, matrix(random, vocabulary, size(random, 300))])
 
 
-LINEAR = Op(Linear, _linear_rule, _linear_sample)
-EMBEDDING = Op(Embedding, _embedding_rule, _embedding_sample)
+LINEAR = Op(Linear, _linear_rule, _linear_sample, gradient=LinearGradient)
+EMBEDDING = Op(Embedding, _embedding_rule, _embedding_sample, gradient=EmbeddingGradient)

@@ -2,7 +2,7 @@
 
 from numpy.random import Generator
 
-from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, require
+from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, normal, size
 
 
@@ -10,6 +10,20 @@ def LoopGate(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """sigmoid(dot(x[h], weight[h]) + bias[h]): one number for each token and head."""
     heads = op.Reshape(x, op.Concat(op.Shape(x, end=2), op.Shape(weight), axis=0), allowzero=1)
     return op.Sigmoid(op.ReduceSum(heads * weight, [3], keepdims=0) + bias)
+
+
+def LoopGateGradient(
+    d: Tensor, x: Tensor, weight: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    gate = own.LoopGate(x, weight, bias)
+    d_dots = d * gate * (1.0 - gate)
+    d_heads = op.Unsqueeze(d_dots, [3])
+    heads = op.Reshape(x, op.Concat(op.Shape(d), [-1], axis=0))
+    return (
+        op.Reshape(d_heads * weight, op.Shape(x)),
+        op.ReduceSum(d_heads * heads, [0, 1], keepdims=0),
+        op.ReduceSum(d_dots, [0, 1], keepdims=0),
+    )
 
 
 def _loop_gate_rule(x: Type, weight: Type, bias: Type) -> Type:
@@ -34,6 +48,14 @@ def GatedResidual(a: Tensor, b: Tensor, gate: Tensor) -> Tensor:
     return op.Reshape(from_a + from_b, op.Shape(a), allowzero=1)
 
 
+def GatedResidualGradient(
+    d: Tensor, a: Tensor, b: Tensor, gate: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    by_head = op.Concat(op.Shape(gate), [-1], axis=0)
+    d_a = op.Reshape(op.Reshape(d, by_head) * op.Unsqueeze(gate, [3]), op.Shape(a))
+    return d_a, d - d_a, op.ReduceSum(op.Reshape(d * (a - b), by_head), [3], keepdims=0)
+
+
 def _gated_residual_rule(a: Type, b: Type, gate: Type) -> Type:
     require(a == b and len(a.shape) == 3, "a and b are alike")
     require(gate == a.with_width(gate.width) and a.width % gate.width == 0, "a gate for each head")
@@ -46,5 +68,5 @@ def _gated_residual_sample(random: Generator) -> Case:
     return Case([a, normal(random, *a.shape), random.random((*a.shape[:2], heads), "float32")])
 
 
-LOOP_GATE = Op(LoopGate, _loop_gate_rule, _loop_gate_sample, CPU)
-GATED_RESIDUAL = Op(GatedResidual, _gated_residual_rule, _gated_residual_sample, CPU)
+LOOP_GATE = Op(LoopGate, _loop_gate_rule, _loop_gate_sample, CPU, LoopGateGradient)
+GATED_RESIDUAL = Op(GatedResidual, _gated_residual_rule, _gated_residual_sample, CPU, GatedResidualGradient)

@@ -68,6 +68,11 @@ class Op:
     """Draws a valid call, odd sizes included."""
     kernels: frozenset[str] = frozenset()
     """The providers on which our library has a kernel for it."""
+    gradient: Callable[..., Any] | None = None
+    """A body of `d`, the loss's gradient for the output, and then the op's own parameters.
+
+    It returns the gradients for the op's float inputs, in order, and may stop before the last.
+    """
 
     @property
     def name(self) -> str:

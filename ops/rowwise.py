@@ -14,6 +14,15 @@ def RMSNorm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
     return op.Reshape(normalized, op.Shape(x), allowzero=1)
 
 
+def RMSNormGradient(d: Tensor, x: Tensor, scale: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    by_run = op.Concat([-1], op.Shape(scale), axis=0)
+    runs, d_runs = op.Reshape(x, by_run), op.Reshape(d, by_run)
+    shrink = op.Reciprocal(op.Sqrt(op.ReduceMean(runs * runs, [1]) + epsilon))
+    unit, d_unit = runs * shrink, d_runs * scale
+    d_x = (d_unit - unit * op.ReduceMean(d_unit * unit, [1])) * shrink
+    return op.Reshape(d_x, op.Shape(x)), op.ReduceSum(d_runs * unit, [0], keepdims=0)
+
+
 def _rms_norm_rule(x: Type, scale: Type, epsilon: float) -> Type:
     require(len(scale.shape) == 1 and x.width % scale.width == 0, "the scale divides the width")
     return x
@@ -28,6 +37,11 @@ def _rms_norm_sample(random: Generator) -> Case:
 def Rotary(x: Tensor, cos: Tensor, sin: Tensor, head_count: int) -> Tensor:
     """Turn channel i of each head with channel i + head_width / 2."""
     return op.RotaryEmbedding(x, cos, sin, num_heads=head_count)
+
+
+def RotaryGradient(d: Tensor, x: Tensor, cos: Tensor, sin: Tensor, head_count: int) -> Tensor:
+    """A rotation's transpose turns the other way."""
+    return op.RotaryEmbedding(d, cos, op.Neg(sin), num_heads=head_count)
 
 
 def _rotary_rule(x: Type, cos: Type, sin: Type, head_count: int) -> Type:
@@ -48,6 +62,13 @@ def SwiGLU(gate: Tensor, up: Tensor) -> Tensor:
     return gate * op.Sigmoid(gate) * up
 
 
+def SwiGLUGradient(d: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    share = op.Sigmoid(gate)
+    d_shared = d * share
+    d_up = d_shared * gate
+    return (d_shared + d_up * (1.0 - share)) * up, d_up
+
+
 def _swiglu_rule(gate: Type, up: Type) -> Type:
     require(gate == up, "gate and up are alike")
     return gate
@@ -58,6 +79,6 @@ def _swiglu_sample(random: Generator) -> Case:
     return Case([gate, normal(random, *gate.shape)])
 
 
-RMS_NORM = Op(RMSNorm, _rms_norm_rule, _rms_norm_sample, CPU)
-ROTARY = Op(Rotary, _rotary_rule, _rotary_sample, CPU)
-SWIGLU = Op(SwiGLU, _swiglu_rule, _swiglu_sample, CPU)
+RMS_NORM = Op(RMSNorm, _rms_norm_rule, _rms_norm_sample, CPU, RMSNormGradient)
+ROTARY = Op(Rotary, _rotary_rule, _rotary_sample, CPU, RotaryGradient)
+SWIGLU = Op(SwiGLU, _swiglu_rule, _swiglu_sample, CPU, SwiGLUGradient)

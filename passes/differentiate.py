@@ -1,0 +1,69 @@
+"""Reverse-mode differentiation: walk the graph backwards, and apply each op's gradient rule."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from lowering.ops.backward import backward, differentiated
+from lowering.ops.catalog import OPS
+from lowering.ops.record import Op, require
+from lowering.ops.standard import type_of
+from lowering.passes.editing import add_initializer, make_node
+
+
+def gradient_name(weight: str) -> str:
+    return f"gradient.{weight}"
+
+
+def differentiate(model: ir.Model, weights: Sequence[str]) -> None:
+    """The graph's one output is a loss. Add its gradient for each named weight as an output."""
+    graph = model.graph
+    (loss,) = graph.outputs
+    gradients = {loss: add_initializer(graph, "loss.gradient", ir.tensor(np.float32(1)))}
+    for node in reversed(list(graph)):
+        if (d := gradients.get(node.outputs[0])) is None:
+            continue
+        rule = _through_sum if node.op_type == "Add" else _through_op
+        for value, part in rule(node, d):
+            if value in gradients:  # it has several readers: loops, tied weights, residuals
+                (part,) = _append(node, "Add", gradients[value], part)
+            gradients[value] = part
+    for name in weights:
+        gradient = gradients[graph.initializers[name]]
+        gradient.name = gradient_name(name)
+        graph.outputs.append(gradient)
+    RemoveUnusedNodesPass()(model)
+
+
+def _through_op(node: ir.Node, d: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
+    op, inputs = OPS[node.op_type], list(filter(None, node.inputs))
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    parts = _append(node, backward(op), d, *inputs, **attributes)
+    places = differentiated(op, list(map(type_of, inputs)))
+    return zip((inputs[place] for place in places), parts, strict=True)
+
+
+def _through_sum(node: ir.Node, d: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """A residual gets the sum's gradient as it is, and a bias gets its total over the tokens."""
+    for term in filter(None, node.inputs):
+        if type_of(term) == type_of(d):
+            yield term, d
+        else:
+            require(type_of(term).shape == type_of(d).shape[2:], "a residual or a bias")
+            axes = ir.tensor(np.array([0, 1], np.int64))
+            assert node.graph is not None
+            by_token = add_initializer(node.graph, f"{node.name}.token_axes", axes)
+            yield term, _append(node, "ReduceSum", d, by_token, keepdims=0)[0]
+
+
+def _append(
+    origin: ir.Node, op: Op | str, *inputs: ir.Value, **attributes: object
+) -> Sequence[ir.Value]:
+    """Add a node at the graph's end, in the same loop and block as `origin`."""
+    node = make_node(op, *inputs, **attributes)
+    node.metadata_props.update(origin.metadata_props)
+    assert origin.graph is not None
+    origin.graph.append(node)
+    return node.outputs
