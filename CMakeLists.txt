@@ -43,6 +43,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
     "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 else()
   add_instruction_set(neon)
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS lowering_cpu LIBRARY DESTINATION lowering/ops)

@@ -32,9 +32,9 @@ struct Tensor {
   const int64_t* integers() const { return static_cast<const int64_t*>(data); }
 };
 
-// The value of an op's attribute. No op has more than one of each type.
+// A node's attributes, in the order that its op lists them.
 struct Attributes {
-  Index integer = 0;
+  Index integers[4] = {};
   float real = 0;
 };
 

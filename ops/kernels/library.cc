@@ -43,8 +43,9 @@ ort::Status* create_node(const ort::CustomOp* custom, const ort::Api* api,
   return guarded(*api, [&] {
     const Registration& registration = registration_of(custom);
     Attributes attributes;
-    if (const char* name = registration.op->integer_attribute) {
-      check(*api, api->KernelInfoGetAttribute_int64(info, name, &attributes.integer));
+    Index* integer = attributes.integers;
+    for (const char* name : registration.op->integer_attributes) {
+      check(*api, api->KernelInfoGetAttribute_int64(info, name, integer++));
     }
     if (const char* name = registration.op->real_attribute) {
       check(*api, api->KernelInfoGetAttribute_float(info, name, &attributes.real));

@@ -19,7 +19,14 @@ struct SessionOptions;
 struct Domain;
 struct CustomOp;
 
-enum class Type : int { kAny = 0, kFloat32 = 1, kInt64 = 7, kFloat16 = 10, kBFloat16 = 16 };
+enum class Type : int {
+  kAny = 0,
+  kFloat32 = 1,
+  kUint8 = 2,
+  kInt64 = 7,
+  kFloat16 = 10,
+  kBFloat16 = 16
+};
 
 // The API is a table of function pointers that only ever grows. Each row: place, name, signature.
 #define LOWERING_ORT_ENTRIES(X)                                                                    \

@@ -8,34 +8,59 @@ namespace {
 
 bool divides(Index part, Index whole) { return part > 0 && whole % part == 0; }
 
-Panels panels_input(Call& call, size_t index) {
-  const Tensor panels = call.input(index, 3);
-  const Index rows = call.attributes.integer;
+Index panel_rows(Call& call, const Tensor& panels) {
+  const Index rows = call.attributes.integers[0];
+  call.require(rows > 0 && panels.shape[0] == (rows - 1) / kPanelWidth + 1 && panels.shape[1] > 0,
+               "ceil(row_count / 32) panels that are not empty");
+  return rows;
+}
+
+Panels float_panels(Call& call) {
+  const Tensor panels = call.input(1, 3);
   call.require(panels.type == Type::kFloat32 || panels.type == Type::kFloat16 ||
                    panels.type == Type::kBFloat16,
                "float32, float16 or bfloat16 panels");
-  call.require(rows > 0 && panels.shape[0] == (rows - 1) / kPanelWidth + 1 && panels.shape[1] > 0 &&
-                   panels.shape[2] == kPanelWidth,
-               "panels of [ceil(row_count / 32), in, 32]");
-  return {panels.data, panels.type, rows, panels.shape[1]};
+  call.require(panels.shape[2] == kPanelWidth, "panels that are 32 wide");
+  return {panels.data, panels.type, panel_rows(call, panels), panels.shape[1]};
 }
 
-void panel_linear(Call& call, const Kernels& kernels, const Workers& workers) {
+QuantizedPanels quantized_panels(Call& call) {
+  const Tensor panels = call.input(1, 3);
+  const auto [_, bits, span, offsets] = call.attributes.integers;
+  call.require((bits == 4 || bits == 5 || bits == 6 || bits == 8) &&
+                   (span == 32 || span == 64 || span == 128 || span == 256) &&
+                   (offsets == 0 || offsets == 1),
+               "a known layout");
+  const Index groups = span / group_depth(bits), multipliers = groups > 1 ? groups : 0;
+  const Index span_bytes = kPanelWidth * ((1 + offsets) * (2 + multipliers) + span * bits / 8);
+  call.require(panels.shape[2] == span_bytes, "spans of the layout's size");
+  return {static_cast<const uint8_t*>(panels.data),
+          panel_rows(call, panels),
+          panels.shape[1] * span,
+          bits,
+          span,
+          span_bytes,
+          offsets == 1};
+}
+
+template <auto kReadWeight, auto kKernel>
+void linear(Call& call, const Kernels& kernels, const Workers& workers) {
   const Tensor x = call.input(0, 3);
-  const Panels weight = panels_input(call, 1);
+  const auto weight = kReadWeight(call);
   call.require(x.shape[2] == weight.depth, "x as wide as the weight's input");
   const Tensor output = call.output(0, {x.shape[0], x.shape[1], weight.rows});
-  kernels.linear({x.floats(), weight, output.floats(), x.shape[0] * x.shape[1]}, workers);
+  (kernels.*kKernel)({x.floats(), weight, output.floats(), x.shape[0] * x.shape[1]}, workers);
 }
 
-void panel_embedding(Call& call, const Kernels& kernels, const Workers& workers) {
+template <auto kReadWeight, auto kKernel>
+void embedding(Call& call, const Kernels& kernels, const Workers& workers) {
   const Tensor ids = call.input(0, 2);
-  const Panels table = panels_input(call, 1);
+  const auto table = kReadWeight(call);
   call.require(std::all_of(ids.integers(), ids.integers() + ids.shape.size(),
                            [&](int64_t id) { return 0 <= id && id < table.rows; }),
                "token ids inside the vocabulary");
   const Tensor output = call.output(0, {ids.shape[0], ids.shape[1], table.depth});
-  kernels.embedding({ids.integers(), table, output.floats(), ids.shape.size()}, workers);
+  (kernels.*kKernel)({ids.integers(), table, output.floats(), ids.shape.size()}, workers);
 }
 
 void rms_norm(Call& call, const Kernels& kernels, const Workers& workers) {
@@ -49,7 +74,7 @@ void rms_norm(Call& call, const Kernels& kernels, const Workers& workers) {
 
 void rotary(Call& call, const Kernels& kernels, const Workers& workers) {
   const Tensor x = call.input(0, 3), cos = call.input(1, 3), sin = call.input(2, 3);
-  const Index heads = call.attributes.integer;
+  const Index heads = call.attributes.integers[0];
   call.require(divides(heads, x.shape[2]) && divides(2, x.shape[2] / heads),
                "head_count heads of an even width");
   const Index pairs = x.shape[2] / heads / 2;
@@ -92,7 +117,7 @@ void gated_residual(Call& call, const Kernels& kernels, const Workers& workers) 
 void last_positions(Call& call, const Kernels&, const Workers&) {
   const Tensor x = call.input(0, 3);
   const Index wanted = *call.input(1, 0).integers(), to_follow = *call.input(2, 0).integers();
-  const Index extra = call.attributes.integer;
+  const Index extra = call.attributes.integers[0];
   call.require(
       std::min({wanted, to_follow, extra}) >= 0 && std::max(wanted, extra) < Index{1} << 62,
       "counts that are not negative");
@@ -109,7 +134,7 @@ void last_positions(Call& call, const Kernels&, const Workers&) {
 AttentionProblem attention_problem(Call& call, const Tensor& query, const Tensor& keys,
                                    const Tensor& values, const Tensor& mask) {
   const auto [batch, heads, slots, head_width] = keys.shape.axes;
-  const Index columns = mask.shape[1], window = call.attributes.integer;
+  const Index columns = mask.shape[1], window = call.attributes.integers[0];
   call.require(keys.shape == values.shape && keys.type == values.type, "keys and values alike");
   call.require(keys.type == Type::kFloat32 || keys.type == Type::kFloat16,
                "a float32 or float16 cache");
@@ -170,29 +195,31 @@ void cached_attention(Call& call, const Kernels& kernels, const Workers& workers
 
 const std::vector<Op>& all_ops() {
   constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64,
-                 any = Type::kAny;
+                 bytes = Type::kUint8, any = Type::kAny;
+  const std::vector<const char*> layout = {"row_count", "bits", "span", "offsets"};
+  // clang-format off
   static const std::vector<Op> ops = {
-      {"PanelLinear", {real, any}, {real}, panel_linear, "row_count"},
-      {"PanelEmbedding", {integer, any}, {real}, panel_embedding, "row_count"},
-      {"RMSNorm", {real, real}, {real}, rms_norm, nullptr, "epsilon"},
-      {"Rotary", {real, real, real}, {real}, rotary, "head_count"},
+      {"PanelLinear", {real, any}, {real}, linear<float_panels, &Kernels::linear>, {"row_count"}},
+      {"PanelEmbedding", {integer, any}, {real},
+       embedding<float_panels, &Kernels::embedding>, {"row_count"}},
+      {"QuantizedLinear", {real, bytes}, {real},
+       linear<quantized_panels, &Kernels::quantized_linear>, layout},
+      {"QuantizedEmbedding", {integer, bytes}, {real},
+       embedding<quantized_panels, &Kernels::quantized_embedding>, layout},
+      {"RMSNorm", {real, real}, {real}, rms_norm, {}, "epsilon"},
+      {"Rotary", {real, real, real}, {real}, rotary, {"head_count"}},
       {"SwiGLU", {real, real}, {real}, swiglu},
       {"LoopGate", {real, real, real}, {real}, loop_gate},
       {"GatedResidual", {real, real, real}, {real}, gated_residual},
-      {"LastPositions", {real, integer, integer}, {real}, last_positions, "extra"},
-      {"Attention", {real, any, any, integer}, {real}, attention, "window"},
+      {"LastPositions", {real, integer, integer}, {real}, last_positions, {"extra"}},
+      {"Attention", {real, any, any, integer}, {real}, attention, {"window"}},
       // onnxruntime cannot infer an output's type from two inputs of any type, so each is listed.
-      {"CachedAttention",
-       {real, real, real, real, real, integer},
-       {real, real, real},
-       cached_attention,
-       "window"},
-      {"CachedAttention",
-       {real, real, real, half, half, integer},
-       {real, half, half},
-       cached_attention,
-       "window"},
+      {"CachedAttention", {real, real, real, real, real, integer}, {real, real, real},
+       cached_attention, {"window"}},
+      {"CachedAttention", {real, real, real, half, half, integer}, {real, half, half},
+       cached_attention, {"window"}},
   };
+  // clang-format on
   return ops;
 }
 

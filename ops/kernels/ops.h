@@ -11,7 +11,7 @@ struct Op {
   const char* name;
   std::vector<Type> inputs, outputs;
   void (*run)(Call&, const Kernels&, const Workers&);
-  const char* integer_attribute = nullptr;
+  std::vector<const char*> integer_attributes = {};
   const char* real_attribute = nullptr;
 };
 

@@ -19,16 +19,27 @@ struct Panels {
   Index rows, depth;
 };
 
+// [ceil(rows / kPanelWidth), depth / span, span_bytes], as ops/quantized_panels.py describes.
+struct QuantizedPanels {
+  const uint8_t* data;
+  Index rows, depth, bits, span, span_bytes;
+  bool offsets;
+};
+
+constexpr Index group_depth(Index bits) { return bits == 6 ? 16 : 32; }
+
+template <class Weight>
 struct LinearProblem {
   const float* x;  // [tokens, weight.depth]
-  Panels weight;
+  Weight weight;
   float* output;  // [tokens, weight.rows]
   Index tokens;
 };
 
+template <class Weight>
 struct EmbeddingProblem {
   const int64_t* ids;  // [tokens]
-  Panels table;
+  Weight table;
   float* output;  // [tokens, table.depth]
   Index tokens;
 };
@@ -84,8 +95,10 @@ struct AttentionProblem {
 class Workers;
 
 struct Kernels {
-  void (*linear)(const LinearProblem&, const Workers&);
-  void (*embedding)(const EmbeddingProblem&, const Workers&);
+  void (*linear)(const LinearProblem<Panels>&, const Workers&);
+  void (*embedding)(const EmbeddingProblem<Panels>&, const Workers&);
+  void (*quantized_linear)(const LinearProblem<QuantizedPanels>&, const Workers&);
+  void (*quantized_embedding)(const EmbeddingProblem<QuantizedPanels>&, const Workers&);
   void (*rms_norm)(const RmsNormProblem&, const Workers&);
   void (*rotary)(const RotaryProblem&, const Workers&);
   void (*swiglu)(const SwiGluProblem&, const Workers&);

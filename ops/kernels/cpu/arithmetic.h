@@ -37,6 +37,12 @@ LOWERING_INLINE float dot(const float* a, const float* b, Index size) {
   return sum(products);
 }
 
+// For judging a rounding: +1 for each value of at least `fine` steps, and -1 for each coarser one.
+// Zeros are exact, and have no vote.
+LOWERING_INLINE Ints votes(Floats values, Floats in_steps, float fine) {
+  return (values != 0.0f) - 2 * (magnitude(in_steps) >= fine);
+}
+
 // e^x for x <= 0, to about 2e-7. It is exactly 0 below -87, and NaN stays NaN.
 LOWERING_INLINE Floats exp_of_negative(Floats x) {
   // x = n ln 2 + r, with ln 2 in two parts so that the first product is exact.

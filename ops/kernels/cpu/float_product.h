@@ -7,6 +7,7 @@ namespace lowering {
 namespace {
 
 constexpr int kPanelVectors = kPanelWidth / kLanes;
+constexpr Index kBlockDepth = 256;  // the part of a panel that is worked on at a time
 
 // A tile of few rows spans the panel. A tall one has registers for only part of its width.
 constexpr int tile_vectors(int rows) {
@@ -39,6 +40,11 @@ struct Upcoming {
 
   LOWERING_INLINE void fetch(Index turn) const {
     __builtin_prefetch(static_cast<const char*>(data) + turn * step);
+  }
+  LOWERING_INLINE void fetch_lines(Index turn) const {
+    for (Index line = 0; line < step; line += 64) {
+      __builtin_prefetch(static_cast<const char*>(data) + turn * step + line);
+    }
   }
 };
 

@@ -3,9 +3,13 @@
 #include <stdexcept>
 #include <string>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace lowering {
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels;
+extern const Kernels avx512_kernels, avx2_kernels, neon_dot_kernels, neon_kernels;
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
@@ -20,6 +24,14 @@ const std::vector<InstructionSet>& instruction_sets() {
       found.push_back({"avx2", &avx2_kernels});
     }
 #elif defined(__aarch64__)
+#if defined(__linux__)
+    const bool has_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+    const bool has_dot = true;
+#else
+    const bool has_dot = false;
+#endif
+    if (has_dot) found.push_back({"neon_dot", &neon_dot_kernels});
     found.push_back({"neon", &neon_kernels});
 #endif
     return found;

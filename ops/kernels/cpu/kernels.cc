@@ -2,6 +2,7 @@
 // the linker cannot hand one instruction set's code to another.
 #include "attention.h"
 #include "linear.h"
+#include "quantized_linear.h"
 #include "rowwise.h"
 
 namespace lowering {
@@ -9,6 +10,8 @@ namespace lowering {
 extern const Kernels LOWERING_KERNELS = {
     .linear = linear,
     .embedding = embedding,
+    .quantized_linear = quantized_linear,
+    .quantized_embedding = quantized_embedding,
     .rms_norm = rms_norm,
     .rotary = rotary,
     .swiglu = swiglu,

@@ -60,6 +60,12 @@ LOWERING_INLINE void store(Float16* to, Floats values) {
   write(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 LOWERING_INLINE Ints nearest(Floats values) { return (Ints)_mm512_cvtps_epi32(values); }
+LOWERING_INLINE Floats load(const int8_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+}
+LOWERING_INLINE void store(int8_t* to, Ints values) {
+  write(to, _mm512_cvtsepi32_epi8((__m512i)values));
+}
 LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
@@ -73,10 +79,22 @@ LOWERING_INLINE void store(Float16* to, Floats values) {
   write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 LOWERING_INLINE Ints nearest(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
-LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
-  sums += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(sums));  // or the compiler regroups the additions and runs out of registers
+LOWERING_INLINE Floats load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+}
+LOWERING_INLINE void store(int8_t* to, Ints values) {
+  const __m256i all = (__m256i)values;
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  write(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
+}
+// Stops the compiler from regrouping a chain of additions, which makes it run out of registers.
+LOWERING_INLINE Ints in_register(Ints sums) {
+  asm volatile("" : "+x"(sums));
   return sums;
+}
+LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+  return in_register(sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 }
 #else
 LOWERING_INLINE Floats load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
@@ -85,7 +103,17 @@ LOWERING_INLINE Floats load(const BFloat16* from) {
 }
 LOWERING_INLINE void store(Float16* to, Floats values) { write(to, vcvt_f16_f32(values)); }
 LOWERING_INLINE Ints nearest(Floats values) { return vcvtnq_s32_f32(values); }
+LOWERING_INLINE Floats load(const int8_t* from) {
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from))))));
+}
+LOWERING_INLINE void store(int8_t* to, Ints values) {
+  const int16x4_t words = vqmovn_s32(values);
+  write(to, vget_lane_s32(vreinterpret_s32_s8(vqmovn_s16(vcombine_s16(words, words))), 0));
+}
 #endif
+
+// Stops the compiler from carrying loaded values across this point, for which it has no registers.
+LOWERING_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
 // Subtracting zero changes no value, not even a negative zero, so this is a plain broadcast.
 LOWERING_INLINE Floats splat(float value) { return value - Floats{}; }

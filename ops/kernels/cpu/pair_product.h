@@ -11,8 +11,6 @@
 namespace lowering {
 namespace {
 
-constexpr Index kBlockDepth = 256;
-
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
 
 constexpr float kBlockLength = 32767 - 16;  // rounding adds at most sqrt(kBlockDepth) / 2
@@ -32,11 +30,6 @@ struct Steps {
   }
 };
 
-// +1 for each fine value and -1 for each coarse one. Zeros are exact, and have no vote.
-LOWERING_INLINE Ints votes(Floats values, Floats scaled) {
-  return (values != 0.0f) - 2 * (magnitude(scaled) >= kCoarse);
-}
-
 LOWERING_INLINE Ints pair_up(Floats first, Floats second) {
   return (nearest(first) & 0xffff) | nearest(second) << 16;
 }
@@ -45,23 +38,23 @@ LOWERING_INLINE Ints pair_up(Floats first, Floats second) {
 // kLanes. The order is free, as long as both sides share it.
 constexpr Index pair_count(Index depth) { return round_up(depth, 2 * kLanes) / 2; }
 
-struct alignas(64) IntegerRow {
+struct alignas(64) PairRow {
   int32_t pairs[kBlockDepth / 2];
 };
 
-struct alignas(64) IntegerPanel {
+struct alignas(64) PairPanel {
   int32_t pairs[kBlockDepth / 2][kPanelWidth];
   float steps[kPanelWidth];
 };
 
 // Returns the row's step, or a negative number if it is unfit.
-float round_row(const float* x, Index depth, IntegerRow& row) {
+float round_row(const float* x, Index depth, PairRow& row) {
   const Steps steps(splat(dot(x, x, depth)));
   Ints balance{};
   for (Index k = 0; k < depth; k += 2 * kLanes) {
     const Floats a = load(x + k, depth - k);
     const Floats b = k + kLanes < depth ? load(x + k + kLanes, depth - k - kLanes) : Floats{};
-    balance += votes(a, a * steps.inverse) + votes(b, b * steps.inverse);
+    balance += votes(a, a * steps.inverse, kCoarse) + votes(b, b * steps.inverse, kCoarse);
     write(row.pairs + k / 2, pair_up(a * steps.inverse, b * steps.inverse));
   }
   return sum(to_floats(balance)) >= 0 ? steps.size[0] : -1;
@@ -69,7 +62,7 @@ float round_row(const float* x, Index depth, IntegerRow& row) {
 
 // Returns whether all the panel's columns are fit.
 template <class T>
-bool round_panel(const T* panel, Index depth, IntegerPanel& rounded) {
+bool round_panel(const T* panel, Index depth, PairPanel& rounded) {
   Floats squares[kPanelVectors] = {};
   for (Index k = 0; k < depth; ++k) {
     LOWERING_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -87,7 +80,7 @@ bool round_panel(const T* panel, Index depth, IntegerPanel& rounded) {
     for (Index pair = 0; pair < pair_count(depth); ++pair) {
       const Index k = pair + (pair & -kLanes);
       const Floats a = at(k), b = at(k + kLanes);
-      balance += votes(a, a * steps.inverse) + votes(b, b * steps.inverse);
+      balance += votes(a, a * steps.inverse, kCoarse) + votes(b, b * steps.inverse, kCoarse);
       write(rounded.pairs[pair] + column, pair_up(a * steps.inverse, b * steps.inverse));
     }
     store(rounded.steps + column, steps.size);
@@ -98,9 +91,9 @@ bool round_panel(const T* panel, Index depth, IntegerPanel& rounded) {
 
 // sums[kRows, kPanelWidth] += rows x panel
 template <int kRows>
-__attribute__((noinline)) void add_integer_product(Rows<float> sums, const IntegerRow* rows,
-                                                   const float* row_steps,
-                                                   const IntegerPanel& panel, Index depth) {
+__attribute__((noinline)) void add_pair_product(Rows<float> sums, const PairRow* rows,
+                                                const float* row_steps, const PairPanel& panel,
+                                                Index depth) {
   constexpr int kVectors = kTileVectors / kTileRows;
   const Index pairs = pair_count(depth);
   for (Index column = 0; column < kPanelWidth; column += kVectors * kLanes) {

@@ -1,0 +1,9 @@
+import pytest
+
+from lowering.ops.library import instruction_sets
+
+
+@pytest.fixture(params=instruction_sets())
+def instruction_set(request, monkeypatch):
+    """Sessions made in the test run the kernels of each set that this processor has."""
+    monkeypatch.setenv("LOWERING_INSTRUCTION_SET", request.param)

@@ -1,0 +1,95 @@
+"""Each kernel against its op's body."""
+
+import functools
+
+import numpy as np
+import pytest
+from one_op import output_types, run_op, types_of
+
+from lowering.ops.catalog import OPS
+from lowering.ops.library import instruction_sets
+from lowering.ops.record import Case
+
+WITH_KERNELS = [name for name, op in OPS.items() if "cpu" in op.kernels]
+SEEDS = range(40)
+
+
+@functools.cache
+def sample(name, seed):
+    case = OPS[name].sample(np.random.default_rng(seed))
+    return case, run_op(OPS[name], case, kernels=False)
+
+
+def tolerance(name, case):
+    # Many rows times 16-bit weights go through 16-bit integers: errors of 2e-4 in outputs near 1.
+    rounded = name == "PanelLinear" and case.inputs[1].itemsize == 2
+    return 1.5e-3 if rounded and np.prod(case.inputs[0].shape[:2]) >= 24 else 2e-5
+
+
+def test_the_library_was_built_for_this_processor():
+    assert instruction_sets()
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("name", WITH_KERNELS)
+def test_a_kernel_agrees_with_its_body(name):
+    for seed in SEEDS:
+        case, expected = sample(name, seed)
+        for got, wanted in zip(run_op(OPS[name], case, kernels=True), expected, strict=True):
+            np.testing.assert_allclose(
+                got, wanted, rtol=2e-5, atol=tolerance(name, case), err_msg=f"seed {seed}"
+            )
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_shape_rule_gives_the_types_that_the_body_does(name):
+    for seed in range(5):
+        case, outputs = sample(name, seed)
+        for ruled, real in zip(output_types(OPS[name], case), types_of(outputs), strict=True):
+            assert ruled.dtype == real.dtype
+            sizes = zip(ruled.shape, real.shape, strict=True)
+            assert all(isinstance(size, str) or size == actual for size, actual in sizes)
+
+
+def damaged(case, random):
+    """The case with one input resized or of another rank, or with one attribute changed."""
+    inputs, attributes = list(case.inputs), dict(case.attributes)
+    counts = [name for name, value in attributes.items() if isinstance(value, int)]
+    if counts and random.random() < 0.3:
+        attributes[random.choice(counts)] = int(random.choice([-1, 0, 3, 33, 1 << 40, -(1 << 63)]))
+        return Case(inputs, attributes)
+    index = random.integers(len(inputs))
+    shape = list(inputs[index].shape)
+    if not shape or random.random() < 0.2:
+        shape.insert(0, 1)
+    else:
+        axis = random.integers(len(shape))
+        shape[axis] = random.choice([0, 1, shape[axis] // 2, shape[axis] + 1, 2 * shape[axis]])
+    inputs[index] = np.resize(inputs[index], shape)
+    return Case(inputs, attributes)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("name", WITH_KERNELS)
+def test_a_kernel_refuses_shapes_that_do_not_fit_and_never_crashes(name):
+    errors = []
+    for seed in SEEDS:
+        case, expected = sample(name, seed)
+        broken = damaged(case, np.random.default_rng(seed))
+        try:
+            run_op(OPS[name], broken, True, [t.dtype for t in types_of(expected)])
+        except Exception as error:
+            errors.append(str(error))
+    assert len(errors) > len(SEEDS) / 4
+    assert all("expected" in error and "shapes are" in error for error in errors)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("name", [name for name in WITH_KERNELS if "Embedding" not in name])
+def test_a_kernel_takes_no_tokens_at_all(name):
+    case, expected = sample(name, 3)
+    rows = case.inputs[0].shape[:2]
+    per_token = [a.ndim == 3 and a.dtype == np.float32 and a.shape[:2] == rows for a in case.inputs]
+    inputs = [a[:, :0] if cut else a for a, cut in zip(case.inputs, per_token, strict=True)]
+    output, *_ = run_op(OPS[name], Case(inputs, case.attributes), kernels=True)
+    assert output.shape == (rows[0], 0, expected[0].shape[2])
