@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 from lowering.passes.errors import LoweringError
 
-Precision = Literal["keep", "fp32", "fp16", "bf16"]
+Precision = Literal["keep", "fp32", "fp16", "bf16", "int8", "int4"]
 WindowPolicy = Literal["exact", "reject"]
 
 

@@ -1,0 +1,81 @@
+"""Which layout each matrix gets. The file's size must be known before any row is quantized."""
+
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from lowering.ops.linear import LINEAR
+from lowering.ops.quantized import Layout
+from lowering.ops.rowwise import RMS_NORM
+from lowering.passes.editing import weight_of
+from lowering.passes.quantize_groups import Floats
+
+_SAMPLED_ROWS = 16
+_TINY = 1e-5  # the scales of smaller weights would be a few steps of float16's smallest
+_TOO_UNEVEN = {4: 12, 8: 64}
+"""A column this many times its neighbours leaves them about two bits."""
+
+
+def choose_layout(matrix: ir.Value, bits: Literal[4, 8], every_layout: bool) -> Layout | None:
+    """None if no layout can hold the matrix."""
+    width = weight_of(matrix).shape[1]
+    if width % 32:
+        return None
+    unevenness = _unevenness(matrix)
+    if unevenness > _TOO_UNEVEN[8]:
+        return None
+    if bits == 8 or unevenness > _TOO_UNEVEN[4]:
+        return Layout(8)
+
+    role = str(matrix.name).split(".")[-2]
+    # For each byte, errors in these two move the logits several times more than any others'.
+    sensitive = role == "value" or _gives_logits(matrix)
+    if not every_layout:
+        return Layout(8 if sensitive else 4)
+
+    # A span of 64 takes as many bytes as one of 32, and is coarser.
+    span: Literal[32, 128, 256] = 256 if width % 256 == 0 else 128 if width % 128 == 0 else 32
+    if sensitive:
+        return Layout(5, span, offsets=True)
+    # An offset lets a group hold one dominant channel exactly. It costs half a bit at span 32.
+    worthwhile = span > 32 or _in_last_blocks(matrix)
+    offsets = role in ("key", "down", "token_embedding") or (role in ("query", "up") and worthwhile)
+    return Layout(4, span, offsets)
+
+
+def _gives_logits(matrix: ir.Value) -> bool:
+    products = (node for node in matrix.consumers() if node.op_type == LINEAR.name)
+    return any("block" not in node.metadata_props for node in products)
+
+
+def _in_last_blocks(matrix: ir.Value) -> bool:
+    """The last two blocks cancel the residual stream's largest channels, which takes precision."""
+    assert matrix.graph is not None
+    _, block, rest = str(matrix.name).split(".", 2)
+    return f"blocks.{int(block) + 2}.{rest}" not in matrix.graph.initializers
+
+
+def _unevenness(matrix: ir.Value) -> float:
+    """How many times larger or smaller than a typical column any column that matters is."""
+    weight = weight_of(matrix).widened()
+    start = weight.shape[0] // 2  # an embedding's first rows are special tokens, often untrained
+    sample = weight.rows(start, min(start + _SAMPLED_ROWS, weight.shape[0]))
+    sizes = np.abs(sample).mean(axis=0, dtype=np.float64)
+    if not sizes.any():
+        return 1
+    typical = np.median(sizes[sizes > 0])
+    if typical < _TINY:
+        return np.inf
+    # A small column is no loss, unless the norm before it makes up for its size.
+    contributions = sizes * _input_scales(matrix)
+    mattering = sizes[contributions > np.median(contributions) / 2]
+    return float(max(sizes.max() / typical, typical / mattering.min(initial=typical)))
+
+
+def _input_scales(matrix: ir.Value) -> Floats:
+    for node in matrix.consumers():
+        producer = node.inputs[0] and node.inputs[0].producer()
+        if producer and producer.op_type == RMS_NORM.name:
+            return np.abs(weight_of(producer.inputs[1]).whole())
+    return np.ones(1, np.float32)

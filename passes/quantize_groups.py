@@ -1,0 +1,78 @@
+"""Search for the evenly spaced values that fit each group of weights with the least weighted error.
+
+Each candidate spacing gives codes by rounding. Least squares then gives the best scale for those
+codes, and how much of the group's weighted energy it explains. The candidate with the most wins.
+
+Arrays are [place in the group, groups]. With the groups along the fast axis, a sum over each group
+is a few additions of whole vectors, and comes out the same whichever groups lie beside it.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+# The candidates: how many steps to add to those that just cover a group's range.
+_STRETCHES = (0.0, -1.0, 0.7)
+_STRETCHES_WITH_OFFSETS = (0.0, -0.7, 0.7)
+
+_NEGLIGIBLE = 1e-30  # far below any float16, and safe to divide by
+
+
+def fit_scales(values: Floats, importance: Floats, bits: int) -> Floats:
+    """For signed codes. A scale's sign gives the one spare code to the group's longer side."""
+    half = 1 << bits - 1
+    low, high = values.min(axis=0), values.max(axis=0)
+    unit = inverse(np.where(high > -low, -high, -low))
+    weighted, codes = values * importance, np.empty_like(values)
+    agreements, energies = np.empty((2, len(_STRETCHES), len(unit)), np.float32)
+    for index, stretch in enumerate(_STRETCHES):
+        np.multiply(values, unit * (half + stretch), out=codes)
+        np.rint(codes, out=codes).clip(-half, half - 1, out=codes)
+        agreements[index] = _dot(codes, weighted)
+        energies[index] = _dot(np.square(codes, out=codes), importance)
+    scales = agreements * inverse(energies)
+    return _best(scales, scales * agreements)
+
+
+def fit_scales_and_anchors(
+    values: Floats, importance: Floats, bits: int
+) -> tuple[Floats, Floats, Floats]:
+    """For codes with an offset: (scale, mean value, mean code). The line passes through the means.
+
+    Each group's importance sums to 1. Every candidate has a level at the group's weighted mean, so
+    a weight that matters far more than its neighbours is stored almost exactly.
+    """
+    top = (1 << bits) - 1
+    mean = _dot(values, importance)
+    centred = values - mean
+    low, high = centred.min(axis=0), centred.max(axis=0)
+    steps = top + np.array(_STRETCHES_WITH_OFFSETS, np.float32)[:, None]
+    densities = steps * inverse(high - low)
+    firsts = np.rint(densities * ((low + high) / 2) - top / 2)
+
+    codes, weighted = np.empty((2, *values.shape), np.float32)
+    means, agreements, energies = np.empty((3, *firsts.shape), np.float32)
+    for index, (density, first) in enumerate(zip(densities, firsts, strict=True)):
+        np.rint(np.multiply(centred, density, out=codes), out=codes)
+        np.minimum(np.maximum(codes, first, out=codes), first + top, out=codes)
+        means[index] = np.multiply(codes, importance, out=weighted).sum(axis=0)
+        agreements[index] = _dot(weighted, centred)
+        energies[index] = _dot(weighted, codes)
+    scales = agreements * inverse(energies - means * means)
+    gains = scales * agreements
+    return _best(scales, gains), mean, _best(means - firsts, gains)
+
+
+def inverse(values: Floats) -> Floats:
+    """1 / values, and 0 for the scale of an empty group."""
+    return np.reciprocal(np.where(np.abs(values) < _NEGLIGIBLE, np.float32(np.inf), values))
+
+
+def _dot(a: Floats, b: Floats) -> Floats:
+    sums: Floats = np.einsum("pg,pg->g", a, b)
+    return sums
+
+
+def _best(candidates: Floats, gains: Floats) -> Floats:
+    return np.take_along_axis(candidates, gains.argmax(axis=0, keepdims=True), axis=0).ravel()
