@@ -1,0 +1,84 @@
+"""The arithmetic that a node does for one token. A multiply-add counts as two operations."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lowering.tools.viewer.snapshot import Node, Tensor
+
+_PER_OUTPUT_CHANNEL = {
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Sigmoid"], 1),
+    **dict.fromkeys(["Rotary", "RotaryEmbedding", "GatedResidual", "SwiGLU"], 3),
+    **dict.fromkeys(["RMSNorm", "RMSNormalization", "SimplifiedLayerNormalization"], 4),
+}
+_ONLY_MOVES = {
+    *("AppendHeads", "SplitHeads", "LastPositions", "Cast", "CastLike", "Concat", "Constant"),
+    *("Flatten", "Gather", "Reshape", "Shape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+}
+
+
+class Cost(NamedTuple):
+    fixed: int
+    per_context_token: int = 0
+    """What attention without a window adds for each token that it sees."""
+
+
+def costs(nodes: Iterable[Node]) -> list[Cost | None]:
+    """Each node's cost, for nodes in order. None where the op or its shapes are unknown."""
+    widened: dict[str, Tensor] = {}
+    found = []
+    for node in nodes:
+        if node.op == "Cast" and node.weights:
+            widened[node.outputs[0].name] = node.weights[0]
+        found.append(_cost(node, [widened.get(tensor.name, tensor) for tensor in node.inputs]))
+    return found
+
+
+def total(found: Iterable[Cost | None]) -> Cost:
+    known = [cost for cost in found if cost is not None]
+    return Cost(sum(c.fixed for c in known), sum(c.per_context_token for c in known))
+
+
+def _cost(node: Node, inputs: list[Tensor]) -> Cost | None:
+    if node.op in _ONLY_MOVES:
+        return Cost(0)
+    channels = _channels(node.outputs[0])
+    if node.op in _PER_OUTPUT_CHANNEL:
+        return Cost(_PER_OUTPUT_CHANNEL[node.op] * channels) if channels else None
+    if node.op == "ReduceSum":
+        return Cost(summed) if (summed := _channels(inputs[0])) else None
+    if node.is_attention:
+        return _attention(node, channels) if channels else None
+    matrices = [t for t in inputs if t.role == "weight" and len(t.shape or ()) > 1]
+    return _product(node, inputs, matrices) if matrices else None
+
+
+def _attention(node: Node, channels: int) -> Cost:
+    """A multiply-add for each channel of the scores, and one for each of the result."""
+    both_branches = node.op == "LoopAttention"
+    unbounded = both_branches or node.window is None
+    return Cost(4 * channels * (node.window or 0), 4 * channels * unbounded)
+
+
+def _product(node: Node, inputs: list[Tensor], matrices: list[Tensor]) -> Cost | None:
+    x = next((tensor for tensor in inputs if tensor.role != "weight"), None)
+    if x is None or x.dtype.startswith("int"):
+        return Cost(0)  # a look-up
+    # Scales and zero points are smaller than the matrix that they belong to.
+    largest = max(matrices, key=lambda matrix: matrix.stored_bytes)
+    count = sum(matrix.shape == largest.shape for matrix in matrices)
+    if rows := node.size("row_count", "N"):
+        weights = rows * _channels(x)
+    elif largest.is_float:
+        weights = math.prod(map(int, largest.shape or ()))
+    else:
+        weights = _channels(node.outputs[0]) * _channels(x)
+    return Cost(2 * count * weights) if weights else None
+
+
+def _channels(tensor: Tensor) -> int:
+    """The numbers that it holds for one token, or 0 if its shape does not say."""
+    shape = tensor.shape or ()
+    if sum(isinstance(size, str) for size in shape) != 2:  # the batch and the tokens
+        return 0
+    return math.prod(size for size in shape if isinstance(size, int))

@@ -1,0 +1,59 @@
+"""Write a subject in the format that a file's suffix names."""
+
+from pathlib import Path
+
+from lowering.passes.errors import LoweringError
+from lowering.tools.viewer.architecture import architecture
+from lowering.tools.viewer.figure import Figure
+from lowering.tools.viewer.graph_files import dot, graphml
+from lowering.tools.viewer.sheets import sheets
+from lowering.tools.viewer.subject import Subject
+from lowering.tools.viewer.summary import facts
+from lowering.tools.viewer.svg import standalone_svg
+from lowering.tools.viewer.web_page import page
+
+_PICTURES = ".svg", ".dot"
+_SUFFIXES = ".html", *_PICTURES, ".graphml"
+_CAPTION_FACTS = "parameters", "weights", "operations per token"
+
+
+def check_format(out: Path, block: int | None) -> None:
+    suffix = out.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise LoweringError(f"{out}: the name must end in one of {', '.join(_SUFFIXES)}")
+    if block is not None and suffix not in _PICTURES:
+        raise LoweringError(f"--block is for {' and '.join(_PICTURES)}; {out} holds every block")
+
+
+def write_view(subject: Subject, out: Path, block: int | None = None) -> None:
+    """A picture shows the architecture, or `block` as the last step has it."""
+    text = _render(subject, out.suffix.lower(), block)
+    try:
+        out.write_text(text, "utf-8")
+    except OSError as error:
+        raise LoweringError(f"{out}: {error.strerror}") from None
+
+
+def _render(subject: Subject, suffix: str, block: int | None) -> str:
+    if suffix == ".html":
+        return page(subject)
+    known = facts(subject)
+    totals = [f"{known[name]} {name}" for name in _CAPTION_FACTS if name in known]
+    captions = [
+        ("name", subject.title if block is None else f"{subject.title}, block {block}"),
+        ("note", "  ·  ".join([known["architecture"], *totals])),
+        *(("fault", fault) for fault in subject.faults),
+        *(("note", note) for note in subject.notes if subject.faults),
+    ]
+    lines = [text for _, text in captions]
+    if suffix == ".graphml":
+        return graphml(subject.steps[-1], lines)
+    figure = architecture(subject)[0] if block is None else _block_figure(subject, block)
+    return standalone_svg(figure, captions) if suffix == ".svg" else dot(figure, lines)
+
+
+def _block_figure(subject: Subject, block: int) -> Figure:
+    for place, (figure, _) in sheets(subject.steps[-1], subject.spec):
+        if place and place.block == block:
+            return figure
+    raise LoweringError(f"--block ({block}) is not from 0 to {subject.spec.block_count - 1}")

@@ -1,0 +1,106 @@
+"""Where a figure's boxes and links go. Graphviz is given sizes, and never any text."""
+
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import pygraphviz
+
+from lowering.tools.viewer.figure import Box, Figure
+
+_POINTS_PER_INCH = 72
+_TITLE_LETTER, _DETAIL_LETTER = 7.6, 5.7  # generous widths, as the reader's font is unknown
+FRAME_MARGIN = 18
+
+Point = tuple[float, float]
+
+
+class Rectangle(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Route(NamedTuple):
+    curve: list[Point]
+    """A start, and then three points for each cubic Bézier segment."""
+    tip: Point
+    """Where the arrow, which starts at the curve's end, points."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    width: float
+    height: float
+    boxes: list[Rectangle]
+    frames: list[Rectangle]
+    routes: list[Route]
+
+
+def lay_out(figure: Figure) -> Layout:
+    laid = json.loads(_graph(figure).draw(format="json0", prog="dot"))
+    _, _, width, height = map(float, laid["bb"].split(","))
+
+    def point(text: str) -> Point:
+        x, y = map(float, text.split(",")[-2:])
+        return x, height - y
+
+    def box(found: dict[str, Any], size: Point) -> Rectangle:
+        x, y = point(found["pos"])
+        return Rectangle(x - size[0] / 2, y - size[1] / 2, *size)
+
+    def frame(found: dict[str, Any]) -> Rectangle:
+        left, bottom, right, top = map(float, found["bb"].split(","))
+        return Rectangle(left, height - top, right - left, top - bottom)
+
+    def route(found: dict[str, Any]) -> Route:
+        tip, *curve = found["pos"].split()
+        points = list(map(point, curve))
+        return Route(points[::-1] if tip.startswith("s") else points, point(tip))
+
+    objects = {found["name"]: found for found in laid.get("objects", ())}
+    edges = {found.get("id"): found for found in laid.get("edges", ())}
+    return Layout(
+        width,
+        height,
+        [box(objects[str(i)], _size(b, figure.roomy)) for i, b in enumerate(figure.boxes)],
+        [frame(objects[f"cluster{i}"]) for i in range(len(figure.frames))],
+        [route(edges[f"link{i}"]) for i in range(len(figure.links))],
+    )
+
+
+def _size(box: Box, roomy: bool) -> Point:
+    text = max(len(box.title) * _TITLE_LETTER, len(box.detail) * _DETAIL_LETTER)
+    if roomy:
+        return text + 24, 48
+    return text + 16, 36 if box.detail else 24
+
+
+def _graph(figure: Figure) -> Any:
+    gaps = {"nodesep": 0.35, "ranksep": 0.3} if figure.roomy else {"nodesep": 0.2, "ranksep": 0.25}
+    graph = pygraphviz.AGraph(directed=True, strict=False, newrank="true", **gaps)
+    graph.node_attr.update(shape="box", fixedsize="true", label="")
+    graph.edge_attr.update(arrowsize=0.6)
+    for index, box in enumerate(figure.boxes):
+        width, height = (size / _POINTS_PER_INCH for size in _size(box, figure.roomy))
+        graph.add_node(index, width=width, height=height)
+    for frame in range(len(figure.frames)):
+        members = [index for index, box in enumerate(figure.boxes) if box.frame == frame]
+        graph.add_subgraph(members, f"cluster{frame}", margin=FRAME_MARGIN)
+    for row in figure.rows:
+        graph.add_subgraph(row, rank="same")
+
+    # Within a row, Graphviz puts an edge's tail to the left of its head.
+    leftwards = {(right, left) for row in figure.rows for left, right in pairwise(row)}
+    for index, (tail, head, kind) in enumerate(figure.links):
+        together = kind == "flow" and figure.boxes[tail].frame == figure.boxes[head].frame
+        options = {"id": f"link{index}", "weight": 4 if together else 1}
+        if kind == "carry":
+            graph.add_edge(tail, head, constraint="false", **options)
+        elif (tail, head) in leftwards:
+            graph.add_edge(head, tail, dir="back", **options)
+        else:
+            graph.add_edge(tail, head, **options)
+    return graph

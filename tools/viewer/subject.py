@@ -1,0 +1,122 @@
+"""What is drawn: a config, a checkpoint or an export, taken through the passes. No weight is read."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from lowering import readers
+from lowering.builder import build_graph
+from lowering.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest
+from lowering.opening import source_weights
+from lowering.passes.choices import Precision, check_choice
+from lowering.passes.errors import LoweringError
+from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Weight
+from lowering.pipeline import stages
+from lowering.random_weights import random_weights
+from lowering.source import Config
+from lowering.spec import Spec
+from lowering.targets import TARGETS, TargetName
+from lowering.tools.viewer.snapshot import Step, snapshot
+from lowering.tools.viewer.stand_ins import nearest_spec
+from lowering.validation import validated_spec
+
+
+@dataclass(frozen=True)
+class Subject:
+    title: str
+    spec: Spec
+    target: TargetName
+    precision: Precision
+    steps: tuple[Step, ...]
+    faults: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    stand_ins: frozenset[str] = frozenset()
+    """The Spec's fields that replace faulty ones."""
+
+
+def open_subject(
+    source: str, target: TargetName | None = None, precision: Precision | None = None
+) -> Subject:
+    if not (Path(source) / MANIFEST_FILE).is_file():
+        return _checkpoint(source, target or "cpu", precision or "keep")
+    if target or precision:
+        raise LoweringError(f"{source} is an export, so it has its target and precision already")
+    return _export(Path(source))
+
+
+def _checkpoint(source: str, target: TargetName, precision: Precision) -> Subject:
+    opened = readers.read(source)
+    config, faults = opened.config, []
+    weights: Mapping[str, Weight] = {}
+    try:
+        spec = validated_spec(config)
+        if opened.tensors and not opened.remote:
+            weights = source_weights(opened, spec)
+    except LoweringError as error:
+        faults = str(error).splitlines()
+    spec, stand_ins = nearest_spec(config)
+    weights = weights or random_weights(spec, 0, config.weight_type)
+
+    steps = []
+    try:
+        for step in _passes(spec, weights, target, precision):
+            steps.append(step)
+    except LoweringError as error:
+        faults += str(error).splitlines()
+    notes = tuple(
+        f"Drawn as if {config.names.get(field, field)} were {'unset' if new is None else new}."
+        for field, new in stand_ins.items()
+    )
+    title = _title(Path(source))
+    return Subject(
+        title, spec, target, precision, tuple(steps), tuple(faults), notes, frozenset(stand_ins)
+    )
+
+
+def _export(folder: Path) -> Subject:
+    manifest = read_manifest(folder)
+    check_choice(f"{folder / MANIFEST_FILE}: precision", manifest.precision, Precision)
+    precision, target = cast(Precision, manifest.precision), manifest.target
+    spec = validated_spec(Config(str(folder / MANIFEST_FILE), vars(manifest.spec)))
+    written = snapshot(_read_model(folder / MODEL_FILE), MODEL_FILE, "The export's own graph.")
+
+    # The source's type is not recorded. Where it was kept, the file's matrices still have it.
+    stored = {weight.dtype for node in written.nodes for weight in node.weights}
+    dtype = next((dtype for dtype in (BFLOAT16, FLOAT16) if dtype.name in stored), FLOAT32)
+    replayed = _passes(spec, random_weights(spec, 0, dtype), target, precision)
+    note = f"Steps before {MODEL_FILE} are replayed from the manifest, with {dtype.name} weights."
+    return Subject(_title(folder), spec, target, precision, (*replayed, written), notes=(note,))
+
+
+def _read_model(path: Path) -> ir.Model:
+    try:
+        proto = onnx.load(path, load_external_data=False)
+        # Inlined bodies carry no shapes. Our own ops' are all in the file.
+        model = ir.from_proto(proto if proto.functions else onnx.shape_inference.infer_shapes(proto))
+    except (OSError, DecodeError, ir.serde.SerdeError, onnx.shape_inference.InferenceError) as error:
+        raise LoweringError(f"{path} is damaged: {error}") from None
+    if not model.graph.num_nodes():
+        raise LoweringError(f"{path} is damaged: it holds no graph")
+    return model
+
+
+def _passes(
+    spec: Spec, weights: Mapping[str, Weight], target: TargetName, precision: Precision
+) -> Iterator[Step]:
+    model = build_graph(spec, weights)
+    yield snapshot(model, "build", "The model's mathematics, with no cache and no fusion.")
+    for name in stages(model, TARGETS[target], precision):
+        # A pass lives in the module of its name, which opens by saying what it does.
+        module = sys.modules.get(f"lowering.passes.{name}")
+        yield snapshot(model, name, (module and module.__doc__ or "").partition("\n")[0])
+
+
+def _title(path: Path) -> str:
+    whole = path.absolute()
+    return f"{whole.parent.name}/{whole.name}" if whole.name == "config.json" else whole.name

@@ -1,0 +1,24 @@
+"""The model as a whole, in a few facts."""
+
+from lowering.tools.viewer.cost import costs, total
+from lowering.tools.viewer.structure import weights_of
+from lowering.tools.viewer.subject import Subject
+from lowering.tools.viewer.wording import count, operations, size_of
+
+
+def facts(subject: Subject) -> dict[str, str]:
+    """Totals that would rest on a stand-in are left out."""
+    spec, nodes = subject.spec, subject.steps[-1].nodes
+    known = {
+        "architecture": spec.architecture,
+        "target": subject.target,
+        "precision": subject.precision,
+    }
+    if subject.stand_ins:
+        return known
+    return known | {
+        "context": f"{spec.maximum_context:,}",
+        "parameters": count(spec.parameter_count()),
+        "weights": size_of(weights_of(nodes)),
+        "operations per token": operations(total(costs(nodes))),
+    }
