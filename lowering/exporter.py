@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from lowering.builder import build_graph
 from lowering.fingerprint import fingerprint
-from lowering.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
+from lowering.genai import write_genai_files
+from lowering.manifest import FORMAT_VERSION, Manifest, write_manifest
 from lowering.opening import open_source, source_weights
 from lowering.ops.catalog import embed_bodies
 from lowering.output_folder import check_destination, staged
@@ -48,6 +49,8 @@ def export(
         write_model(model, staging, progress)
         for name, content in text.files.items():
             (staging / name).write_bytes(content)
+        if TARGETS[target].in_place_cache:
+            write_genai_files(staging, spec, TARGETS[target], text.end_tokens)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             files={path.name: path.stat().st_size for path in sorted(staging.iterdir())},
@@ -58,7 +61,7 @@ def export(
             source_fingerprint=fingerprint(weights),
             end_tokens=text.end_tokens,
         )
-        (staging / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), "utf-8")
+        write_manifest(staging, manifest)
     return folder
 
 

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from lowering.ops.record import IR_VERSION, OPSET_IMPORTS, Op, Type
-from lowering.passes.editing import add_initializer, add_input, make_node
+from lowering.passes.editing import (
+    add_initializer,
+    add_input,
+    make_node,
+    shared_constant,
+    shared_integers,
+)
 from lowering.passes.weights import Weight, WeightTensor
 
 
@@ -40,10 +45,10 @@ class GraphWriter:
         return self._shared(name, WeightTensor(self.weights[name].widened()))
 
     def constant(self, name: str, values: NDArray[Any]) -> ir.Value:
-        return self._shared(name, ir.Tensor(values))
+        return shared_constant(self.graph, name, values)
 
     def integers(self, *numbers: int) -> ir.Value:
-        return self.constant(f"integers{list(numbers)}", np.array(numbers, np.int64))
+        return shared_integers(self.graph, *numbers)
 
     def finish(self, logits: ir.Value) -> ir.Model:
         logits.name = "logits"

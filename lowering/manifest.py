@@ -35,6 +35,10 @@ class Manifest(Contents, frozen=True):
 _Part = TypeVar("_Part", bound=Contents)
 
 
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), "utf-8")
+
+
 def read_contents(folder: Path) -> Contents:
     return _read(folder, Contents)
 

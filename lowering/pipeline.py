@@ -3,21 +3,26 @@
 from collections.abc import Iterator
 
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from lowering.ops.catalog import embed_bodies
+from lowering.ops.record import Type
+from lowering.ops.standard import type_of
 from lowering.passes.add_caches import add_growing_caches, add_in_place_caches
 from lowering.passes.choices import Precision
-from lowering.passes.editing import weight_of
+from lowering.passes.editing import set_type, weight_of
 from lowering.passes.encode_weights import encode_weights, matrices
 from lowering.passes.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fuse_loop_gate import fuse_loop_gate
 from lowering.passes.inline_bodies import inline_bodies
+from lowering.passes.move_padding import move_padding
 from lowering.passes.pack_panels import pack_panels
+from lowering.passes.split_blocks import split_blocks
 from lowering.passes.trim_positions import trim_positions
+from lowering.passes.use_stock_ops import use_stock_ops
 from lowering.passes.verify_graph import verify_graph
 from lowering.passes.weights import FLOAT32
-from lowering.targets import Target
+from lowering.targets import SPARE_SLOTS, Target
 
 
 def lower(model: ir.Model, target: Target, precision: Precision) -> None:
@@ -28,7 +33,12 @@ def lower(model: ir.Model, target: Target, precision: Precision) -> None:
         embed_bodies(model)
     else:
         inline_bodies(model)
+    RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
+    if target.in_place_cache:
+        # genai takes last-position logits only if they are declared so. More can be asked for.
+        logits = type_of(model.graph.outputs[0])
+        set_type(model.graph.outputs[0], Type(logits.dtype, (logits.shape[0], 1, logits.width)))
 
 
 def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[str]:
@@ -40,9 +50,11 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
     encode_weights(model, precision, target.weight_types, target.every_layout)
     yield "encode_weights"
     if target.in_place_cache:
-        add_in_place_caches(model, _cache_type(model))
+        move_padding(model, to_the_left=not target.stock_ops)
+        yield "move_padding"
+        add_in_place_caches(model, _cache_type(model, target))
         yield "add_caches"
-        trim_positions(model)
+        trim_positions(model, SPARE_SLOTS, padded_on_the_right=target.stock_ops)
         yield "trim_positions"
     else:
         add_growing_caches(model)
@@ -50,10 +62,16 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
     if target.own_ops:
         pack_panels(model)
         yield "pack_panels"
+    else:
+        split_blocks(model, target.stock_ops)
+        yield "split_blocks"
+    if target.stock_ops:
+        use_stock_ops(model)
+        yield "use_stock_ops"
 
 
-def _cache_type(model: ir.Model) -> ir.DataType:
+def _cache_type(model: ir.Model, target: Target) -> ir.DataType:
     """Float32 weights are computed in float32 throughout. Narrower ones get a 16-bit cache."""
     weights = map(weight_of, matrices(model.graph))
     wide = any(weight.dtype == FLOAT32 and not weight.quantization for weight in weights)
-    return ir.DataType.FLOAT if wide else ir.DataType.FLOAT16
+    return ir.DataType.FLOAT16 if target.own_ops and not wide else ir.DataType.FLOAT

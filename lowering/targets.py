@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-TargetName = Literal["cpu", "onnx"]
+TargetName = Literal["cpu", "ort", "onnx"]
 
 SPARE_SLOTS = 16
 """An in-place ring holds this many more than its window, so as many tokens can be taken back."""
@@ -13,6 +13,8 @@ SPARE_SLOTS = 16
 class Target:
     own_ops: bool
     """Whether our ops stay in the file, each with its body, for our kernels to run."""
+    stock_ops: bool
+    """Whether it uses onnxruntime's own fused ops, whose attention takes padding on the right."""
     in_place_cache: bool
     """Caches of a fixed size, and logits only where they are wanted. Otherwise caches grow."""
     weight_types: frozenset[str]
@@ -24,11 +26,23 @@ class Target:
 TARGETS: dict[TargetName, Target] = {
     "cpu": Target(
         own_ops=True,
+        stock_ops=False,
         in_place_cache=True,
         weight_types=frozenset({"float32", "float16", "bfloat16", "quantized"}),
         every_layout=True,
     ),
+    "ort": Target(
+        own_ops=False,
+        stock_ops=True,
+        in_place_cache=True,
+        weight_types=frozenset({"float32", "quantized"}),
+        every_layout=False,
+    ),
     "onnx": Target(
-        own_ops=False, in_place_cache=False, weight_types=frozenset({"float32"}), every_layout=False
+        own_ops=False,
+        stock_ops=False,
+        in_place_cache=False,
+        weight_types=frozenset({"float32", "quantized"}),
+        every_layout=False,
     ),
 }

@@ -6,13 +6,13 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+LIBRARY_FILE = "liblowering_cpu.so"
+
 
 @cache
 def library_path() -> Path | None:
     """None if there was no compiler. It is looked up, as an editable install keeps it elsewhere."""
-    path = Path(
-        str(metadata.distribution("lowering").locate_file("lowering/ops/liblowering_cpu.so"))
-    )
+    path = Path(str(metadata.distribution("lowering").locate_file(f"lowering/ops/{LIBRARY_FILE}")))
     return path if path.exists() else None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from lowering.ops.attention import APPEND_HEADS, ATTENTION, CACHED_ATTENTION
+from lowering.ops.attention import APPEND_HEADS, ATTENTION, CACHED_ATTENTION, SPLIT_HEADS
 from lowering.ops.record import Type
 from lowering.ops.standard import type_of
 from lowering.passes.editing import add_input, nodes_of, replace
@@ -48,7 +48,7 @@ def _caches(graph: ir.Graph) -> Iterator[tuple[int, ir.Node, list[ir.Node]]]:
     """For each pair of keys and values: its number, its first reader and the nodes that make it."""
     first_readers: dict[tuple[ir.Node, ...], ir.Node] = {}
     for attention in nodes_of(graph, ATTENTION):
-        _, *splits = attention.predecessors()
+        splits = [node for node in attention.predecessors() if node.op_type == SPLIT_HEADS.name]
         first_readers.setdefault(tuple(splits), attention)
     for index, (pair, attention) in enumerate(first_readers.items()):
         yield index, attention, list(pair)

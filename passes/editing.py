@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from lowering.ops.record import DOMAIN, Op, Type
 from lowering.passes.verify_graph import inferred_types
@@ -38,13 +40,19 @@ def insert_before(
 
 
 def replace(old: ir.Node, op: Op | str, *inputs: ir.Value | None, **attributes: Any) -> ir.Node:
-    """Put a node in the place of `old`. Its first output takes over the name and the readers."""
+    """Put a node in the place of `old`. It may have more outputs."""
     node = insert_before(old, op, *inputs, **attributes)
-    assert old.graph is not None
-    old.outputs[0].replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
-    node.outputs[0].name = old.outputs[0].name
-    old.graph.remove(old, safe=True)
+    take_over(old, *node.outputs[: len(old.outputs)])
     return node
+
+
+def take_over(old: ir.Node, *values: ir.Value) -> None:
+    """Remove a node, and give the names and the readers of its outputs to `values`."""
+    for output, value in zip(old.outputs, values, strict=True):
+        output.replace_all_uses_with(value, replace_graph_outputs=True)
+        value.name = output.name
+    assert old.graph is not None
+    old.graph.remove(old, safe=True)
 
 
 def add_input(graph: ir.Graph, name: str, input_type: Type) -> ir.Value:
@@ -59,6 +67,15 @@ def add_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir
     set_tensor(value, tensor)
     graph.register_initializer(value)
     return value
+
+
+def shared_constant(graph: ir.Graph, name: str, values: NDArray[Any]) -> ir.Value:
+    """One initializer serves every use of a name."""
+    return graph.initializers.get(name) or add_initializer(graph, name, ir.Tensor(values))
+
+
+def shared_integers(graph: ir.Graph, *numbers: int) -> ir.Value:
+    return shared_constant(graph, f"integers{list(numbers)}", np.array(numbers, np.int64))
 
 
 def set_tensor(value: ir.Value, tensor: ir.TensorProtocol) -> None:

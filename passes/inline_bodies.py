@@ -1,4 +1,4 @@
-"""Replace each of our ops with its body, which leaves only standard ops."""
+"""Replace each of our ops with its body, so that none of them is left."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass, InlinePass

@@ -12,49 +12,73 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from lowering.ops.attention import CACHED_ATTENTION
+from lowering.ops.attention import ATTENTION, CACHED_ATTENTION
+from lowering.ops.padding import LAST_REAL_POSITIONS
 from lowering.ops.positions import LAST_POSITIONS
 from lowering.ops.standard import type_of
-from lowering.passes.editing import add_initializer, infer_types, insert_before
+from lowering.passes.editing import add_initializer, infer_types, insert_before, nodes_of
+
+_EVERY_POSITION = math.inf
+
+_Need = tuple[int, ir.Value, float]
+"""An input that has a row for each token: its place, itself, and the margin that it must have."""
 
 
-def trim_positions(model: ir.Model) -> None:
-    """Adds the optional inputs `logit_count` and `tokens_to_follow`."""
+def trim_positions(model: ir.Model, spare_slots: int, padded_on_the_right: bool) -> None:
+    """Adds the optional inputs `logit_count` and `tokens_to_follow`.
+
+    Rings get `spare_slots` more keys than their window needs. Where rows end in different columns,
+    only what follows the last attention is trimmed.
+    """
     graph = model.graph
     counts = [
         add_initializer(graph, name, ir.Tensor(np.array(default, np.int64)))
         for name, default in (("logit_count", 1), ("tokens_to_follow", 0))
     ]
     graph.inputs.extend(counts)
+    attentions = nodes_of(graph, ATTENTION, CACHED_ATTENTION)
+    mask = attentions[0].inputs[-1]
+    margins, needs = _analyse(graph, spare_slots, set(attentions if padded_on_the_right else ()))
 
-    margins: dict[ir.Value, float] = {graph.outputs[0]: 0}
-    needs: dict[ir.Node, list[tuple[int, ir.Value, float]]] = {}
-    for node in reversed(graph):
-        margin = max(margins.get(output, 0) for output in node.outputs)
-        needs[node] = list(_needs(node, margin))
-        if any(type_of(value).dtype == ir.DataType.INT64 for _, value, _ in needs[node]):
-            # Ids and positions are read whole: what is made from them is cheap.
-            margin, needs[node] = math.inf, []
-        margins.update(dict.fromkeys(node.outputs, margin))
-        for _, value, needed in needs[node]:
-            margins[value] = max(margins.get(value, 0), needed)
+    def last_positions(reader: ir.Node, value: ir.Value, margin: float) -> ir.Node:
+        if padded_on_the_right:
+            return insert_before(reader, LAST_REAL_POSITIONS, value, mask, *counts)
+        return insert_before(reader, LAST_POSITIONS, value, *counts, extra=int(margin))
 
-    trimmed: dict[tuple[ir.Value, float], ir.Value] = {}
+    trimmed: dict[tuple[ir.Value, float], ir.Node] = {}
     for node in list(graph):
-        for index, value, needed in needs[node]:
-            if needed < margins[value]:
-                if (value, needed) not in trimmed:
-                    last = insert_before(node, LAST_POSITIONS, value, *counts, extra=int(needed))
-                    trimmed[value, needed] = last.outputs[0]
-                node.replace_input_with(index, trimmed[value, needed])
+        for index, value, margin in needs[node]:
+            if margin < margins[value]:
+                if (value, margin) not in trimmed:
+                    trimmed[value, margin] = last_positions(node, value, margin)
+                node.replace_input_with(index, trimmed[value, margin].outputs[0])
         infer_types(node)
 
 
-def _needs(node: ir.Node, margin: float) -> Iterator[tuple[int, ir.Value, float]]:
-    """Each input that has a row for every token, with its place and the margin it must have."""
+def _analyse(
+    graph: ir.Graph, spare_slots: int, whole: set[ir.Node]
+) -> tuple[dict[ir.Value, float], dict[ir.Node, list[_Need]]]:
+    """The margin that each value is computed with, and what each node needs of its inputs."""
+    margins: dict[ir.Value, float] = {}
+    needs: dict[ir.Node, list[_Need]] = {}
+    for node in reversed(graph):
+        margin = max(margins.get(output, 0) for output in node.outputs)
+        # What is made straight from ids and positions is cheap.
+        if node in whole or type_of(node.inputs[0]).dtype == ir.DataType.INT64:
+            margin = _EVERY_POSITION
+        margins.update(dict.fromkeys(node.outputs, margin))
+        needs[node] = list(_needs(node, margin, spare_slots))
+        for _, value, needed in needs[node]:
+            margins[value] = max(margins.get(value, 0), needed)
+    return margins, needs
+
+
+def _needs(node: ir.Node, margin: float, spare_slots: int) -> Iterator[_Need]:
     for index, value in enumerate(node.inputs):
-        if value is not None and type_of(value).shape[1:2] == ("tokens",):
-            if node.op_type == CACHED_ATTENTION.name and index > 0:
-                yield index, value, margin + (node.attributes.get_int("window") or math.inf) - 1
-            else:
-                yield index, value, margin
+        if value is None or type_of(value).shape[1:2] != ("tokens",):
+            continue
+        if node.op_type == CACHED_ATTENTION.name and index > 0:
+            window = node.attributes.get_int("window") or _EVERY_POSITION
+            yield index, value, max(margin, spare_slots) + window - 1
+        else:
+            yield index, value, margin

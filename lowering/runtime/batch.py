@@ -6,7 +6,6 @@ from numpy.typing import NDArray
 from lowering.passes.errors import LoweringError
 from lowering.runtime.cache import Cache
 from lowering.runtime.engine import Engine
-from lowering.targets import SPARE_SLOTS
 
 # A long prompt goes in chunks, which bounds the memory that its activations take.
 _CHUNK_TOKENS, _FEWEST_CHUNK_COLUMNS = 512, 32
@@ -18,10 +17,9 @@ class Batch:
     def __init__(self, engine: Engine, rows: int) -> None:
         self._engine = engine
         self._cache = Cache(engine, rows)
-        self._has_rings = engine.target.in_place_cache and any(engine.manifest.spec.windows())
         self.ids = self.mask = np.zeros((rows, 0), np.int64)
         self._cached = 0  # columns in the cache
-        self._earliest = 0  # the fewest columns that the cache can be taken back to
+        self._earliest = 0.0  # the fewest columns that the cache can be taken back to
 
     def feed(
         self, ids: NDArray[np.int64], mask: NDArray[np.int64], scored: int
@@ -34,9 +32,11 @@ class Batch:
 
         # If this run is interrupted, it may have overwritten a ring's older entries.
         start, total = self._cached, all_ids.shape[1]
-        self._cached = 0 if self._has_rings else start
+        self._cached = 0 if self._engine.has_rings else start
         self._cache.reserve(total)
         step = max(_CHUNK_TOKENS // len(ids), _FEWEST_CHUNK_COLUMNS)
+        if self._engine.target.stock_ops and len(ids) > 1:
+            step = total  # onnxruntime's own attention continues a batch only a token at a time
         logits = [
             self._run(all_ids, all_mask, past, min(past + step, total), scored)
             for past in range(start, total, step)
@@ -48,14 +48,17 @@ class Batch:
                 "values pass 65504, export it with the precision fp32"
             )
         self.ids, self.mask, self._cached = all_ids, all_mask, total
-        # Positions before the scored ones may have been skipped in a ring.
-        self._earliest = total - min(scored, SPARE_SLOTS) if self._has_rings else 0
+        self._earliest = max(self._earliest if start else 0, total - self._engine.rewind_limit)
         return result
 
     def rewind(self, columns: int) -> None:
         """Keep only the first `columns`."""
         self.ids, self.mask = self.ids[:, :columns], self.mask[:, :columns]
         self._cached = min(self._cached, columns) if columns >= self._earliest else 0
+
+    def keep_rows(self, rows: list[int]) -> None:
+        self.ids, self.mask = self.ids[rows], self.mask[rows]
+        self._cache.keep_rows(rows)
 
     def _run(
         self, ids: NDArray[np.int64], mask: NDArray[np.int64], start: int, end: int, scored: int

@@ -19,14 +19,15 @@ class Cache:
         types = {declared.name: declared.type for declared in engine.inference.get_inputs()}
         dtype = np.float16 if types["past_key_values.0.key"] == "tensor(float16)" else np.float32
         empty = np.zeros((batch, spec.key_value_head_count, 0, spec.width_per_head), dtype)
-        self._most_slots = {
-            f"{index}.{half}": window + SPARE_SLOTS if window else math.inf
+        self._ring_slots = {
+            f"{index}.{half}": window and window + SPARE_SLOTS
             for index, window in enumerate(spec.windows())
             for half in ("key", "value")
         }
-        self._arrays: dict[str, NDArray[Any]] = dict.fromkeys(self._most_slots, empty)
+        self._arrays: dict[str, NDArray[Any]] = dict.fromkeys(self._ring_slots, empty)
         self._room = 0
         self._binding = engine.inference.io_binding()
+        self._binding.bind_output("logits")  # first, as outputs come back in the order of binding
 
     def reserve(self, columns: int) -> None:
         """Memory follows the context in use. A ring stops growing before it first wraps."""
@@ -35,32 +36,39 @@ class Cache:
         room = math.ceil(max(columns, 1.25 * self._room) / _SLOT_STEP) * _SLOT_STEP
         for name, old in self._arrays.items():
             batch, heads, slots, head_width = old.shape
-            if (wanted := int(min(room, self._most_slots[name]))) > slots:
-                self._arrays[name] = new = np.zeros((batch, heads, wanted, head_width), old.dtype)
+            ring = self._ring_slots[name]
+            # onnxruntime's own attention needs room for the whole window from the start.
+            wanted = ring if ring and (ring < room or self._engine.target.stock_ops) else room
+            if wanted > slots:
+                new = np.zeros((batch, heads, wanted, head_width), old.dtype)
                 new[:, :, :slots] = old
-            self._binding.bind_input(f"past_key_values.{name}", *_memory(self._arrays[name]))
-            self._binding.bind_output(f"present.{name}", *_memory(self._arrays[name]))
+                self._bind(name, new)
         self._room = room
+
+    def keep_rows(self, rows: list[int]) -> None:
+        for name, array in self._arrays.items():
+            self._bind(name, array[rows])
 
     def run(
         self, inputs: dict[str, NDArray[np.int64]], past: int, scored: int
     ) -> NDArray[np.float32]:
         """Add a chunk after `past` columns, and return the logits of its last `scored` tokens."""
         with reporting(self._engine.folder):
-            if self._engine.kernels:
-                return self._run_in_place(inputs, scored)
+            if self._engine.kernels or self._engine.target.stock_ops:
+                return self._run_in_place(inputs)
             return self._run_on_copies(inputs, past, scored)
 
-    def _run_in_place(
-        self, inputs: dict[str, NDArray[np.int64]], scored: int
-    ) -> NDArray[np.float32]:
-        shape = (len(inputs["input_ids"]), scored, self._engine.manifest.spec.vocabulary_size)
-        logits = np.empty(shape, np.float32)
+    def _bind(self, name: str, array: NDArray[Any]) -> None:
+        self._arrays[name] = array
+        self._binding.bind_input(f"past_key_values.{name}", *_memory(array))
+        self._binding.bind_output(f"present.{name}", *_memory(array))
+
+    def _run_in_place(self, inputs: dict[str, NDArray[np.int64]]) -> NDArray[np.float32]:
         for name, array in inputs.items():
             self._binding.bind_input(name, *_memory(array))
-        self._binding.bind_output("logits", *_memory(logits))
+        self._binding.bind_output("logits")  # anew, or it would keep the last run's shape
         self._engine.inference.run_with_iobinding(self._binding)
-        return logits
+        return np.array(self._binding.get_outputs_as_ortvaluevector()[0].numpy())
 
     def _run_on_copies(
         self, inputs: dict[str, NDArray[np.int64]], past: int, scored: int

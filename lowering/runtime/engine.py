@@ -1,5 +1,6 @@
 """An export, loaded into onnxruntime with or without our kernels."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from lowering.manifest import MODEL_FILE, Manifest, read_manifest
 from lowering.ops.library import instruction_sets, library_path
 from lowering.passes.errors import LoweringError
-from lowering.targets import TARGETS, Target
+from lowering.targets import SPARE_SLOTS, TARGETS, Target
 
 _ERRORS_ONLY, _SILENT = 3, 4
 _BODY_BYTES_PER_WEIGHT = 12
@@ -41,6 +42,17 @@ class Engine:
     @property
     def target(self) -> Target:
         return TARGETS[self.manifest.target]
+
+    @property
+    def has_rings(self) -> bool:
+        return self.target.in_place_cache and any(self.manifest.spec.windows())
+
+    @property
+    def rewind_limit(self) -> float:
+        """How many tokens a cache can take back. onnxruntime's own rings evict in batches."""
+        if not self.has_rings:
+            return math.inf
+        return 0 if self.target.stock_ops else SPARE_SLOTS
 
 
 def session_options(provider: str = "cpu") -> onnxruntime.SessionOptions:

@@ -72,14 +72,19 @@ class Generation:
         rooms = [self.room(length) for length in mask.sum(axis=1)]
         randoms = [np.random.default_rng(self.seed) for _ in rooms]
         results: list[list[int]] = [[] for _ in rooms]
-        running = [row for row, room in enumerate(rooms) if room]
+        running = list(range(len(rooms))) if self.max_new_tokens else []
         while running:
-            logits = batch.feed(ids, mask, scored=1)[:, 0]
-            ids, mask = np.zeros((2, len(rooms), 1), np.int64)  # finished rows get padding
-            for row in running:
-                token = self.sampling.pick(logits[row], randoms[row])
+            going_on = []
+            for place, logits in enumerate(batch.feed(ids, mask, scored=1)[:, 0]):
+                row = running[place]
+                token = self.sampling.pick(logits, randoms[row])
                 if token not in self.end_tokens:
                     results[row].append(token)
-                    ids[row], mask[row] = token, len(results[row]) < rooms[row]
-            running = np.flatnonzero(mask).tolist()
+                    if len(results[row]) < rooms[row]:
+                        going_on.append(place)
+            if 0 < len(going_on) < len(running):
+                batch.keep_rows(going_on)
+            running = [running[place] for place in going_on]
+            ids = np.array([results[row][-1:] for row in running], np.int64)
+            mask = np.ones_like(ids)
         return results

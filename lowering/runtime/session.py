@@ -59,13 +59,17 @@ class Session:
         on the padding. The logits of padding mean nothing.
         """
         rows, mask = padded(ids, self.spec.vocabulary_size)
-        if attention_mask is not None:
-            if (given := np.asarray(attention_mask)).shape != mask.shape:
-                raise LoweringError(
-                    f"attention_mask has shape {list(given.shape)}, and ids {list(mask.shape)}"
-                )
-            mask *= given != 0
-        return Batch(self.engine, len(rows)).feed(rows, mask, scored=rows.shape[1])
+        if attention_mask is None:
+            return Batch(self.engine, len(rows)).feed(rows, mask, scored=rows.shape[1])
+        if (real := np.asarray(attention_mask) != 0).shape != rows.shape:
+            raise LoweringError(
+                f"attention_mask has shape {list(real.shape)}, and ids {list(rows.shape)}"
+            )
+        scored = self.logits([row[kept] for row, kept in zip(rows, real, strict=True)])
+        logits = np.zeros((*rows.shape, scored.shape[2]), np.float32)
+        for row, kept, result in zip(logits, real, scored, strict=True):
+            row[kept] = result[-kept.sum() :]
+        return logits
 
     def sequence(self) -> Sequence:
         return Sequence(self.engine)
@@ -153,6 +157,7 @@ class Session:
         guess: bool = True,
     ) -> Generation:
         sampling, ends = Sampling(temperature, top_k, top_p), self.engine.manifest.end_tokens
+        guess = guess and self.engine.rewind_limit > 0
         return Generation(max_new_tokens, sampling, seed, guess, ends, self.spec.maximum_context)
 
     def _text(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:

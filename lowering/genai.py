@@ -1,0 +1,92 @@
+"""The files that let onnxruntime-genai load an export as it is."""
+
+import json
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from lowering.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest, write_manifest
+from lowering.ops.library import LIBRARY_FILE, library_path
+from lowering.passes.errors import LoweringError
+from lowering.spec import Spec
+from lowering.targets import SPARE_SLOTS, TARGETS, Target
+
+CONFIG_FILE = "genai_config.json"
+
+# genai allocates its whole cache at once, so its default length is modest. Callers can raise it.
+_DEFAULT_LENGTH = 8192
+
+
+def write_genai_files(
+    folder: Path, spec: Spec, target: Target, end_tokens: tuple[int, ...]
+) -> None:
+    decoder: dict[str, Any] = {
+        "filename": MODEL_FILE,
+        "session_options": {"log_severity_level": 3},
+        "hidden_size": spec.model_width,
+        "head_size": spec.width_per_head,
+        "num_attention_heads": spec.query_head_count,
+        "num_key_value_heads": spec.key_value_head_count,
+        # Later loops' caches are further layers to genai.
+        "num_hidden_layers": len(spec.windows()),
+    }
+    if windowed := {layer: window for layer, window in enumerate(spec.windows()) if window}:
+        decoder["sliding_window"] = {
+            "window_size": max(windowed.values()),
+            "cache_slack": SPARE_SLOTS,
+            "layers": list(windowed),
+            "slide_inputs": False,
+            "slide_key_value_cache": False,
+        }
+
+    ends = [token for token in end_tokens if token < spec.vocabulary_size]
+    model = {
+        "type": "decoder",
+        "context_length": spec.maximum_context,
+        "vocab_size": spec.vocabulary_size,
+        "eos_token_id": ends,
+        "pad_token_id": ends[0] if ends else 0,
+        "decoder": decoder,
+    }
+    search = {
+        "max_length": min(spec.maximum_context, _DEFAULT_LENGTH),
+        "past_present_share_buffer": True,
+    }
+    config = {"model": model, "search": search}
+    if target.own_ops and (library := library_path()):
+        _place_library(library, folder, config)
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2), "utf-8")
+
+
+def refresh_library(folder: Path) -> None:
+    """Give an export this machine's kernel library, in place of the one it was made with."""
+    manifest, library = read_manifest(folder), library_path()
+    if not TARGETS[manifest.target].own_ops:
+        raise LoweringError(
+            f"{folder}: an export for the target {manifest.target} needs no library"
+        )
+    if library is None:
+        raise LoweringError("lowering was installed without a C++ compiler, so it has no library")
+    if LIBRARY_FILE not in manifest.files and (folder / LIBRARY_FILE).exists():
+        raise LoweringError(
+            f"{folder / LIBRARY_FILE} is not the export's file, so it is not replaced"
+        )
+    try:
+        config = json.loads((folder / CONFIG_FILE).read_bytes())
+        with TemporaryDirectory(dir=folder) as temporary:
+            staging = Path(temporary)
+            _place_library(library, staging, config)
+            (staging / CONFIG_FILE).write_text(json.dumps(config, indent=2), "utf-8")
+            sizes = manifest.files | {path.name: path.stat().st_size for path in staging.iterdir()}
+            write_manifest(staging, manifest.model_copy(update={"files": sizes}))
+            for name in (MANIFEST_FILE, LIBRARY_FILE, CONFIG_FILE):
+                (staging / name).replace(folder / name)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise LoweringError(f"{folder / CONFIG_FILE} could not be updated: {error!r}") from None
+
+
+def _place_library(library: Path, folder: Path, config: dict[str, Any]) -> None:
+    """genai loads a library only from the model's own folder."""
+    shutil.copyfile(library, folder / LIBRARY_FILE)
+    config["model"]["decoder"]["session_options"]["custom_ops_library"] = LIBRARY_FILE

@@ -1,0 +1,64 @@
+"""Timing one engine on a prompt and the steps after it."""
+
+import resource
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter, process_time
+from typing import Protocol
+
+import numpy as np
+
+import lowering
+from lowering.runtime.batch import Batch
+
+
+class Engine(Protocol):
+    def restart(self) -> None:
+        """Forget the tokens so far."""
+
+    def feed(self, ids: list[int]) -> None:
+        """Append tokens, and compute the last one's logits."""
+
+
+class OurEngine:
+    def __init__(
+        self, folder: Path, threads: int | None, provider: str = "cpu", rows: int = 1
+    ) -> None:
+        self.session, self._rows = lowering.Session(folder, provider, threads), rows
+        self.restart()
+
+    def restart(self) -> None:
+        self._batch = Batch(self.session.engine, self._rows)
+
+    def feed(self, ids: list[int]) -> None:
+        rows = np.array([ids] * self._rows, np.int64)
+        self._batch.feed(rows, np.ones_like(rows), scored=1)
+
+
+@dataclass(frozen=True)
+class Timing:
+    prompt_seconds: float
+    step_seconds: float
+    """The mean of the steps."""
+    busy_threads: float
+    """Processor time over wall time."""
+
+
+def time_run(engine: Engine, vocabulary_size: int, prompt_tokens: int, steps: int) -> Timing:
+    ids = np.random.default_rng(0).integers(vocabulary_size, size=prompt_tokens + steps).tolist()
+    engine.restart()
+    processor, start = process_time(), perf_counter()
+    engine.feed(ids[:prompt_tokens])
+    prompted = perf_counter()
+    for token in ids[prompt_tokens:]:
+        engine.feed([token])
+    end = perf_counter()
+    busy = (process_time() - processor) / (end - start)
+    return Timing(prompted - start, (end - prompted) / steps, busy)
+
+
+def peak_memory() -> int:
+    """This process's highest resident size in bytes, mapped weights included."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
