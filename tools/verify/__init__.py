@@ -1,0 +1,1 @@
+"""Does an export compute its source's model? `verification.verify` is the way in."""

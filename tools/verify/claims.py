@@ -1,0 +1,25 @@
+"""What the manifest says of the model, against the source. The source is the truth."""
+
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+
+from lowering.fingerprint import fingerprint
+from lowering.manifest import Manifest
+from lowering.passes.weights import Weight
+from lowering.spec import Spec
+from lowering.tools.verify.report import Fault
+
+
+def manifest_notes(manifest: Manifest, spec: Spec, weights: Mapping[str, Weight]) -> Iterator[str]:
+    """Hints at a cause. They fail nothing, as two files can spell one model differently."""
+    for field, true in vars(spec).items():
+        if (claimed := getattr(manifest.spec, field)) != true:
+            yield f"{field} is {claimed} in the export's manifest, and {true} in the source"
+    if manifest.source_fingerprint != fingerprint(weights):
+        yield "the manifest's fingerprint is not that of this source's weights"
+
+
+def manifest_faults(manifest: Manifest, spec: Spec) -> Iterator[Fault]:
+    """The runtime sizes its rings by the manifest, and no prompt need be long enough to show it."""
+    if any(a != b for a, b in zip_longest(manifest.spec.windows(), spec.windows())):
+        yield Fault(message="the manifest: its windows are not the source's")

@@ -1,0 +1,72 @@
+"""Walk a traced run from the embedding to the logits, beside the reference."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lowering.tools.verify.arithmetic import Errors, judge, lengths, measure
+from lowering.tools.verify.probe import Probe
+from lowering.tools.verify.reference import Reference, runs
+from lowering.tools.verify.report import Check, Place
+from lowering.tools.verify.rounding import Rounding
+from lowering.tools.verify.shelf import Shelf
+from lowering.tools.verify.tracing import EMBEDDED, LOGITS, TRIMMED_LOGITS
+from lowering.tools.verify.window_edge import Edge, check_edge
+
+LOGIT_ROWS = 128
+_TRIMMED_ROOM = 3
+
+
+@dataclass
+class Comparison:
+    """Call the methods in the order that they stand in, and `block` in the model's order."""
+
+    decoded: Reference
+    """The source's Spec, on the export's weights."""
+    rounding: Rounding
+    probe: Probe
+    shelf: Shelf
+    _latest: str = EMBEDDED
+    _noise_squares: float = 0.0
+
+    def embedding(self, ids: list[int]) -> Check:
+        exact = self.decoded.embed(ids)
+        return self._judge("the embedding", None, measure(self.shelf.read(EMBEDDED), exact, exact))
+
+    def block(self, place: Place) -> tuple[Check, Edge | None]:
+        x, actual = self.shelf.read(self._latest), self.shelf.read(place.output)
+        first_input = self.shelf.read(Place(0, place.block - 1).output if place.block else EMBEDDED)
+        self._latest = place.output
+        exact, rounded = (twin.block(x, *place, first_input) for twin in self._twins())
+        check = self._judge(str(place), place, measure(actual, exact, rounded, before=x))
+        return check, check_edge(self.decoded, place, x, first_input, exact, actual)
+
+    def head(self) -> Check:
+        x, pieces = self.shelf.read(self._latest), []
+        for run in runs(len(x), LOGIT_ROWS):
+            exact, rounded = (twin.logits(x[run]) for twin in self._twins())
+            errors = measure(self.shelf.read(LOGITS, run), exact, rounded)
+            pieces.append([errors.measured, errors.noise])
+        return self._judge("the final norm and head", None, Errors(*np.hstack(pieces)))
+
+    def trimming(self) -> Check:
+        """Two true runs may round differently, so each stage's noise can come between them."""
+        last = len(self.probe.prompt) - 1
+        full = self.shelf.read(LOGITS, slice(last, last + 1 + self.probe.steps))
+        gaps = lengths(self.shelf.read(TRIMMED_LOGITS) - full)
+        errors = gaps / max(lengths(full).mean(), np.finfo(np.float32).tiny)
+        return Check(
+            subject="the trimmed run",
+            error=errors.max(),
+            allowed=_TRIMMED_ROOM * self._noise_squares**0.5,
+            detail=f"the relative change in the logits of token {last + errors.argmax()}",
+        )
+
+    def _twins(self) -> tuple[Reference, Reference]:
+        return self.decoded, replace(self.decoded, rounding=self.rounding)
+
+    def _judge(self, subject: str, place: Place | None, errors: Errors) -> Check:
+        self._noise_squares += np.median(errors.noise) ** 2
+        prompt = len(self.probe.prompt)
+        parts = {"prompt token": slice(prompt), "cached step": slice(prompt, None)}
+        return judge(subject, place, errors, parts)

@@ -1,0 +1,67 @@
+"""The tokens that a verification runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lowering.passes.errors import LoweringError
+from lowering.runtime.token_ids import padded
+from lowering.spec import Spec
+from lowering.text.files import read_text
+from lowering.text.tokenizer import load_tokenizer
+
+_SEEDED_TOKENS, _MOST_TEXT_TOKENS, _STEPS = 192, 2048, 32
+_PAST_WINDOW = 64  # enough for a ring to wrap
+_TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model"}
+_PASSAGE = """\
+The ferry left the harbour at ten past six, as it had every morning for thirty-one years. Marta, \
+who kept the timetable, wrote down the wind, the tide and the number of passengers: 47 on Monday, \
+52 on Tuesday, and only 9 on the day of the storm. "Why count them at all?" her nephew asked. \
+"Because the same number has to get off at the other side," she said.
+
+That evening he wrote a program to do it for her:
+
+def missing(boarded, landed):
+    return sorted(set(boarded) - set(landed))
+
+Tides are caused mainly by the Moon, whose gravity pulls harder on the near side of the Earth than \
+on the far side. Most coasts therefore see two high tides a day, about 12 hours and 25 minutes \
+apart. When the Sun and the Moon are in line, the tides are larger, and the ferry has to wait. \
+Marta read the program twice, thanked her nephew, and explained that"""
+
+
+@dataclass(frozen=True)
+class Probe:
+    prompt: list[int]
+    text_tokens: int
+    """The prompt starts with this many tokens of text, and goes on with seeded ids."""
+    steps: int
+    """How many cached steps follow it."""
+
+
+def choose_probe(folder: Path, spec: Spec, text: Path | None, tokens: int | None) -> Probe:
+    """Unless `tokens` says otherwise, the prompt passes the longest window."""
+    context, window = spec.maximum_context, max(window or 0 for window in spec.windows())
+    if context < 2:
+        raise LoweringError(f"a context of {context} token is too short to verify")
+    if tokens is not None and not 2 <= tokens <= context:
+        raise LoweringError(f"tokens ({tokens}) is not from 2 to the context of {context}")
+    ids = _text_ids(folder, text)
+    if tokens is None:
+        wanted = max(min(len(ids), _MOST_TEXT_TOKENS) or _SEEDED_TOKENS, 2)
+        wanted = max(wanted, window + _PAST_WINDOW if window else 0)
+        tokens = min(wanted, max(context - min(_STEPS, context // 4), window + 1))
+    ids = ids[:tokens]
+    prompt = ids + np.random.default_rng(0).integers(spec.vocabulary_size, size=tokens).tolist()
+    padded([prompt], spec.vocabulary_size)
+    return Probe(prompt[:tokens], len(ids), min(_STEPS, context - tokens))
+
+
+def _text_ids(folder: Path, text: Path | None) -> list[int]:
+    if text is None and not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        return []
+    ids = load_tokenizer(folder).encode(_PASSAGE if text is None else read_text(text))
+    if text is not None and len(ids) < 2:
+        raise LoweringError(f"{text}: a perplexity needs two tokens or more, not {len(ids)}")
+    return ids

@@ -1,0 +1,93 @@
+"""An export's weights, decoded from its files a few rows at a time."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from lowering.manifest import MODEL_FILE, WEIGHTS_FILE
+from lowering.ops.panels import PANEL_WIDTH, panel_count
+from lowering.ops.quantized import Layout
+from lowering.passes.errors import LoweringError
+from lowering.passes.weights import FLOAT32, Weight
+from lowering.tools.verify.unpacking import from_nibbles, from_panels, from_quantized_panels
+
+
+@dataclass(frozen=True)
+class Stored:
+    weight: Weight
+    code_bits: int | None = None
+    """None for floats."""
+    span: int = 1
+    """How many neighbours along a row have codes that depend on one scale."""
+
+
+def stored_weights(
+    folder: Path, graph: ir.Graph, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Stored]:
+    """Those of the named weights that the export has, each in the shape that it has there."""
+    raw = {name: _raw(folder, value) for name, value in graph.initializers.items()}
+    found = {}
+    for name in filter(raw.__contains__, shapes):
+        readers = [node.attributes for node in graph.initializers[name].consumers()]
+        panelled = [reader for reader in readers if "row_count" in reader]
+        if f"{name}.scales" in raw:
+            parts = raw[name], raw[f"{name}.scales"], raw.get(f"{name}.offsets")
+            found[name] = _nibbles(*parts, width=shapes[name][1])
+        elif panelled and len(raw[name].shape) == 3:
+            found[name] = _panels(raw[name], {key: a.value for key, a in panelled[0].items()})
+        else:
+            found[name] = Stored(raw[name])
+    return found
+
+
+def _raw(folder: Path, value: ir.Value) -> Weight:
+    tensor = value.const_value
+    assert tensor is not None
+    shape, dtype = tuple(tensor.shape.numpy()), tensor.dtype.numpy()
+    if not isinstance(tensor, ir.ExternalTensor):
+        return Weight(shape, dtype, lambda start, stop: tensor.numpy()[start:stop])
+    if tensor.location != WEIGHTS_FILE:
+        raise LoweringError(f"{folder / MODEL_FILE}: {value.name} is not kept in {WEIGHTS_FILE}")
+    row_bytes, offset = math.prod(shape[1:]) * dtype.itemsize, tensor.offset or 0
+
+    def rows(start: int, stop: int) -> NDArray[Any]:
+        # Read and not mapped, since mapped pages would stay resident.
+        count, skipped = (stop - start) * row_bytes, offset + start * row_bytes
+        content = np.fromfile(folder / WEIGHTS_FILE, np.uint8, count, offset=skipped)
+        return content.view(dtype).reshape(-1, *shape[1:])
+
+    return Weight(shape, dtype, rows)
+
+
+def _panels(panels: Weight, attributes: Mapping[str, Any]) -> Stored:
+    def reading(unpack: Callable[[Any], NDArray[Any]]) -> Callable[[int, int], NDArray[Any]]:
+        def rows(start: int, stop: int) -> NDArray[Any]:
+            first, skip = divmod(start, PANEL_WIDTH)
+            return unpack(panels.rows(first, panel_count(stop)))[skip : skip + stop - start]
+
+        return rows
+
+    row_count, depth = attributes["row_count"], panels.shape[1]
+    if "bits" not in attributes:
+        return Stored(Weight((row_count, depth), panels.dtype, reading(from_panels)))
+    layout = Layout(attributes["bits"], attributes["span"], bool(attributes["offsets"]))
+    rows = reading(lambda packed: from_quantized_panels(packed, layout))
+    return Stored(Weight((row_count, depth * layout.span), FLOAT32, rows), layout.bits, layout.span)
+
+
+def _nibbles(codes: Weight, scales: Weight, offsets: Weight | None, width: int) -> Stored:
+    row_count, groups, group_bytes = codes.shape
+    bits = 8 if groups * group_bytes >= width else 4
+    group = group_bytes * 8 // bits
+
+    def rows(start: int, stop: int) -> NDArray[np.float32]:
+        added = offsets.rows(start, stop) if offsets else None
+        return from_nibbles(codes.rows(start, stop), scales.rows(start, stop), added, bits)
+
+    return Stored(Weight((row_count, groups * group), FLOAT32, rows), bits, group)

@@ -1,0 +1,95 @@
+"""Run an export through the product's own runtime, and keep what each block gave."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from lowering.manifest import MODEL_FILE
+from lowering.passes.errors import LoweringError
+from lowering.runtime.engine import Engine, reporting
+from lowering.runtime.sequence import Sequence
+from lowering.tools.verify.probe import Probe
+from lowering.tools.verify.reference import runs
+from lowering.tools.verify.report import Fault, Place
+from lowering.tools.verify.rounding import Floats
+from lowering.tools.verify.shelf import Shelf
+
+EMBEDDED, LOGITS, TRIMMED_LOGITS = "token_embedding.output", "logits", "trimmed_logits"
+_CHUNK_TOKENS = 96
+
+
+def run_export(
+    load: Callable[[], Engine], model: ir.Model, places: list[Place], probe: Probe, shelf: Shelf
+) -> list[int] | Fault:
+    """Shelve the logits and block outputs. Returns the greedy tokens, or why the run stopped.
+
+    There is one more greedy token than there are steps, since the prompt gives the first.
+    """
+    wanted = {EMBEDDED: None} | {place.output: place for place in places}
+    values = ir.convenience.create_value_mapping(model.graph)
+    for name, place in wanted.items():
+        if name not in values:
+            return Fault(message=f"the export has no value named {name}", place=place)
+        model.graph.outputs.append(values[name])
+
+    engine = load()
+    greedy, stopped = _generate(engine, probe, shelf)
+    options, providers = engine.inference.get_session_options(), engine.inference.get_providers()
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(engine.folder)
+    )
+    engine = replace(engine, inference=None)  # only one copy of the model is loaded at a time
+    with reporting(engine.folder / MODEL_FILE):
+        content = ir.to_proto(model).SerializeToString()
+        recorder = _Recorder(content, options, providers, enable_fallback=False)
+    recorder.latest = dict.fromkeys(wanted, np.zeros(0, np.float32))
+
+    # Every position is scored, so none is trimmed.
+    sequence = Sequence(replace(engine, inference=recorder))
+    chunks = [probe.prompt[run] for run in runs(len(probe.prompt), _CHUNK_TOKENS)]
+    for chunk in chunks + [[token] for token in greedy[: probe.steps]]:
+        try:
+            logits = sequence.score(chunk)
+        except LoweringError as error:
+            spoiled = (wanted[n] for n, x in recorder.latest.items() if not np.isfinite(x).all())
+            return Fault(message=str(error), place=next(spoiled, None))
+        for name, rows in (recorder.latest | {LOGITS: logits}).items():
+            shelf.append(name, rows)
+    return stopped or greedy
+
+
+def _generate(engine: Engine, probe: Probe, shelf: Shelf) -> tuple[list[int], Fault | None]:
+    """As `lowering run` does it: trimmed, and on the untouched file."""
+    sequence, greedy = Sequence(engine), list[int]()
+    for _ in range(probe.steps + 1):
+        try:
+            logits = sequence.feed(greedy[-1:] or probe.prompt)
+        except LoweringError as error:
+            return greedy, Fault(message=str(error))
+        shelf.append(TRIMMED_LOGITS, logits[None])
+        greedy.append(int(logits.argmax()))
+    return greedy, None
+
+
+class _Recorder(onnxruntime.InferenceSession):  # type: ignore[misc]
+    """Whichever way the runtime calls it, it also fetches the values that `latest` names."""
+
+    latest: dict[str, Floats]
+
+    def run(self, names: list[str], inputs: dict[str, Any]) -> Any:
+        outputs = super().run([*names, *self.latest], inputs)
+        self._keep(outputs[len(names) :])
+        return outputs[: len(names)]
+
+    def run_with_iobinding(self, binding: onnxruntime.IOBinding) -> None:
+        for name in self.latest:
+            binding.bind_output(name)
+        super().run_with_iobinding(binding)
+        self._keep([value.numpy() for value in binding.get_outputs()[-len(self.latest) :]])
+
+    def _keep(self, outputs: list[Any]) -> None:
+        self.latest = {name: batch[0] for name, batch in zip(self.latest, outputs, strict=True)}

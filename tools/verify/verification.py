@@ -1,0 +1,145 @@
+"""The steps of a verification, in order."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import product, starmap
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from lowering.manifest import MODEL_FILE, read_manifest
+from lowering.opening import open_source, source_weights
+from lowering.runtime.engine import load_engine
+from lowering.spec import Spec
+from lowering.text.files import reading
+from lowering.tools.verify.claims import manifest_faults, manifest_notes
+from lowering.tools.verify.comparison import LOGIT_ROWS, Comparison
+from lowering.tools.verify.probe import Probe, choose_probe
+from lowering.tools.verify.quality import measure_quality
+from lowering.tools.verify.reference import Reference, runs
+from lowering.tools.verify.report import Check, Coverage, Fault, Place, Report, Window
+from lowering.tools.verify.rounding import Floats, Rounding
+from lowering.tools.verify.shelf import Shelf
+from lowering.tools.verify.stored import Stored, stored_weights
+from lowering.tools.verify.tracing import LOGITS, run_export
+from lowering.tools.verify.weight_errors import check_weight, shape_faults
+
+Progress = Callable[[str], None]
+
+
+# A damaged export may hold anything. What overflows fails its check, and needs no warning too.
+@np.errstate(all="ignore")
+def verify(
+    folder: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Spec,
+    *,
+    text: Path | None = None,
+    tokens: int | None = None,
+    random_weights: int | None = None,
+    provider: str = "cpu",
+    threads: int | None = None,
+    progress: Progress = lambda doing: None,
+) -> Report:
+    """A wrong export gives a report with faults. Unusable input raises a LoweringError."""
+    folder = Path(folder)
+    manifest = read_manifest(folder)
+    opened, spec = open_source(source)
+    weights = source_weights(opened, spec, random_weights)
+    notes = list(manifest_notes(manifest, spec, weights))
+    with reading(folder / MODEL_FILE):
+        model = ir.load(folder / MODEL_FILE)
+        stored = stored_weights(folder, model.graph, spec.weight_shapes())
+    if faults := list(shape_faults(weights, stored)):
+        return Report(faults=faults, notes=notes)
+    probe = choose_probe(folder, spec, text, tokens)
+
+    with Shelf() as shelf:
+        progress("Running the export")
+        load = partial(load_engine, folder, provider, threads, kernels=True)
+        greedy = run_export(load, model, _places(spec), probe, shelf)
+        weight_checks = []
+        for name, weight in weights.items():
+            progress(f"Checking {name}")
+            weight_checks.append(check_weight(name, weight, stored[name], manifest.precision))
+        faults = [*_faults(weight_checks), *manifest_faults(manifest, spec)]
+        if isinstance(greedy, Fault):
+            return Report(faults=[*faults, greedy], notes=notes, weights=weight_checks)
+
+        ids = probe.prompt + greedy[:-1]
+        decoded = Reference(spec, {name: held.weight for name, held in stored.items()})
+        comparison = Comparison(decoded, _rounding(model.graph, stored), probe, shelf)
+        arithmetic, coverage = _check_arithmetic(comparison, ids, progress)
+        logits = _paired_logits(Reference(spec, weights), ids, shelf, progress)
+        return Report(
+            faults=faults + _faults(arithmetic),
+            notes=notes,
+            weights=weight_checks,
+            arithmetic=arithmetic,
+            coverage=coverage,
+            quality=measure_quality(logits, probe, greedy),
+        )
+
+
+def _places(spec: Spec) -> list[Place]:
+    return list(starmap(Place, product(range(spec.loop_count), range(spec.block_count))))
+
+
+def _faults(checks: Iterable[Check]) -> list[Fault]:
+    return [fault for check in checks for fault in check.faults()]
+
+
+def _rounding(graph: ir.Graph, stored: Mapping[str, Stored]) -> Rounding:
+    """Products round as coarsely as the narrowest matrix lets them."""
+    bits = min(
+        8 if held.code_bits else 12 if held.weight.dtype.itemsize == 2 else 19
+        for held in stored.values()
+    )
+    half = any(value.dtype == ir.DataType.FLOAT16 for value in graph.inputs)
+    return Rounding(bits, cache_type=np.float16 if half else np.float32)
+
+
+def _check_arithmetic(
+    comparison: Comparison, ids: list[int], progress: Progress
+) -> tuple[list[Check], Coverage]:
+    spec, checks, resolved = comparison.decoded.spec, [comparison.embedding(ids)], Counter[int]()
+    for place in _places(spec):
+        progress(f"Checking {place}")
+        check, edge = comparison.block(place)
+        checks.append(check)
+        if edge:
+            checks.append(edge.check)
+            resolved[edge.window] += edge.resolved
+    checks += [comparison.head(), comparison.trimming()]
+    return checks, _coverage(spec, comparison.probe, resolved)
+
+
+def _coverage(spec: Spec, probe: Probe, resolved: Counter[int]) -> Coverage:
+    prompt = len(probe.prompt)
+    windows = [
+        Window(length=length, blocks=count, passed=prompt > length, resolved=resolved[length])
+        for length, count in Counter(filter(None, spec.windows())).items()
+    ]
+    return Coverage(
+        prompt_tokens=prompt,
+        text_tokens=probe.text_tokens,
+        cached_steps=probe.steps,
+        windows=windows,
+    )
+
+
+def _paired_logits(
+    source: Reference, ids: list[int], shelf: Shelf, progress: Progress
+) -> Iterator[tuple[Floats, Floats]]:
+    """For each token: the source's logits, from its own weights throughout, and the export's."""
+    x = source.embed(ids)
+    for place in _places(source.spec):
+        progress(f"Running the source: {place}")
+        first_input = f"source.{place.block}"
+        if place.loop == 0 and source.spec.loop_count > 1:
+            shelf.append(first_input, x)
+        x = source.block(x, *place, shelf.read(first_input) if place.loop else x)
+    for run in runs(len(x), LOGIT_ROWS):
+        yield from zip(source.logits(x[run]), shelf.read(LOGITS, run), strict=True)
