@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from lowering.passes.errors import LoweringError
-from lowering.readers.files import Folder, read_document
+from lowering.readers.folder import Folder
 from lowering.readers.hugging_face import HUGGING_FACE
 from lowering.readers.layout import Layout
 from lowering.readers.mistral import MISTRAL
@@ -14,6 +14,7 @@ from lowering.readers.tying import tie_embeddings
 from lowering.source import Source, Tensors, TextFiles
 from lowering.spec import Spec
 from lowering.text.collect import TEXT_FILES, collect_text_files
+from lowering.text.files import read_document
 
 _LAYOUTS = (NATIVE, HUGGING_FACE, MISTRAL)
 _CONFIG_FILES = [layout.config_file for layout in _LAYOUTS]
@@ -42,6 +43,7 @@ def read_folder(folder: Folder) -> Source:
 def _layout_of(folder: Folder) -> Layout:
     if folder.download:
         # What else happens to be in the cache must not change which model a hub id means.
+        folder.fetch([HUGGING_FACE.config_file])
         if folder.holds(HUGGING_FACE.config_file):
             return HUGGING_FACE
         folder.fetch(_CONFIG_FILES)
@@ -49,8 +51,7 @@ def _layout_of(folder: Folder) -> Layout:
         # Mistral publishes two configs, and people download the weights for one.
         return max(layouts, key=lambda layout: holds_weights(folder, layout.weights_file))
     _refuse_adapter(folder)
-    gguf = "; GGUF files are not supported" if any(folder.path.glob("*.gguf")) else ""
-    raise LoweringError(f"{folder.name}: holds no {' or '.join(_CONFIG_FILES)}{gguf}")
+    raise LoweringError(f"{folder.name}: holds no {' or '.join(_CONFIG_FILES)}")
 
 
 def _read_tensors(folder: Folder, layout: Layout, spec: Spec) -> Tensors:

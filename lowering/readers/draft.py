@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from lowering.passes.validate_sizes import LIMITS
-from lowering.readers.files import Document
 from lowering.source import Config
+from lowering.text.files import Document
 
 _WHOLE_NUMBER = TypeAdapter(int)
 

@@ -2,43 +2,48 @@
 
 import glob
 import re
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from lowering.passes.errors import LoweringError
-from lowering.readers.files import Folder
+from lowering.readers.folder import Folder
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_NAME = re.compile(
+    r"""
+    (?P<repository> \w[\w.-]* / \w[\w.-]* ) (?<!\.json) (?<!\.gguf) (?<!\.safetensors)
+    (?: : (?P<tag> \w[\w.-]* ) | / (?P<file> (?: \w[^/\\]* / )* [^/\\]+ \.gguf ) )?
+    """,
+    re.ASCII | re.VERBOSE,
+)
 
 
-def is_hub_id(source: str) -> bool:
-    names_a_file = source.endswith((".json", ".gguf", ".safetensors"))
-    return bool(_HUB_ID.fullmatch(source)) and not names_a_file
+def hub_folder(repository: str, source: str) -> Folder:
+    """Fetch only the list of files. They all come from one commit, even if the model moves."""
+    # Imported here because it is slow to import, and local sources do without it.
+    from huggingface_hub import errors, get_cached_repo_tree
 
-
-def hub_folder(repository: str) -> Folder:
-    """Fetch config.json alone. Later files come from the same commit, even if the model moves."""
     # A mistyped relative path looks like a hub id, so the first failure speaks of both.
-    snapshot = _download(
-        repository, None, ["config.json"], f"{repository}: no such file or folder, and on the hub"
-    )
+    snapshot = _download(repository, None, [], f"{source}: no such file or folder, and on the hub")
 
     def download(files: list[str]) -> None:
-        # The library warns unless some file matches, and the others are all optional.
-        _download(repository, snapshot.name, [*files, "config.json"], f"{repository}: on the hub")
+        _download(repository, snapshot.name, files, f"{repository}: on the hub")
 
-    return Folder(repository, snapshot, download)
+    try:
+        published = get_cached_repo_tree(repository, revision=snapshot.name)
+    except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that another tool filled
+        published = []
+    return Folder(repository, snapshot, download, tuple(file.path for file in published))
 
 
 def _download(repository: str, commit: str | None, files: list[str], refusal: str) -> Path:
-    # Imported here because it is slow to import, and local sources do without it.
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    large = any(file.endswith(".safetensors") for file in files)
+    large = any(file.endswith((".safetensors", ".gguf")) for file in files)
     patterns = [glob.escape(file) for file in files]
     try:
-        with nullcontext() if large else disable_progress_bars():
+        with nullcontext() if large else disable_progress_bars(), _no_warnings():
             return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
     except errors.GatedRepoError as error:
         raise LoweringError(
@@ -52,3 +57,16 @@ def _download(repository: str, commit: str | None, files: list[str], refusal: st
     except Exception as error:  # the library lets its HTTP client's own errors through
         cause = str(error).strip().partition("\n")[0]
         raise LoweringError(f"{refusal} it could not be fetched ({cause})") from error
+
+
+@contextmanager
+def _no_warnings() -> Iterator[None]:
+    """The library warns when it has none of the files, which here is an ordinary answer."""
+    from huggingface_hub import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

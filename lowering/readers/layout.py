@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 
 from lowering.passes.weights import Weight
-from lowering.readers.files import Document
 from lowering.source import Config
 from lowering.spec import Spec
+from lowering.text.files import Document
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,11 +2,11 @@
 
 from lowering.passes.weights import BFLOAT16, Weight
 from lowering.readers.draft import Draft
-from lowering.readers.files import Document
 from lowering.readers.layout import Layout, renamer
 from lowering.readers.rotary_rows import split_rotary_pairs
 from lowering.source import Config
 from lowering.spec import Spec
+from lowering.text.files import Document
 
 _KEYS = {
     "vocabulary_size": "vocab_size",

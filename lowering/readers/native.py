@@ -3,10 +3,10 @@
 import dataclasses
 import difflib
 
-from lowering.readers.files import Document
 from lowering.readers.layout import Layout
 from lowering.source import Config
 from lowering.spec import Spec
+from lowering.text.files import Document
 
 _FIELDS = frozenset(field.name for field in dataclasses.fields(Spec))
 

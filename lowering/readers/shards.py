@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from lowering.passes.errors import LoweringError, refuse
 from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Weight
-from lowering.readers.files import Folder, read_document, unreadable
+from lowering.readers.folder import Folder
+from lowering.text.files import read_bytes, read_document
 
 _TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
@@ -119,5 +120,7 @@ def _open(folder: Folder, shard: str) -> Iterator[Any]:
         with safe_open(folder.path / shard, "numpy") as file:
             yield file
     except (SafetensorError, OSError) as error:
+        origin = folder.origin(shard)
+        read_bytes(folder.path / shard, origin, limit=0)  # which knows some plainer causes
         fault = f"is cut off, or is not a safetensors file ({error})"
-        raise unreadable(folder.path / shard, folder.origin(shard), fault) from error
+        raise LoweringError(f"{origin}: {fault}") from error

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lowering.passes.errors import LoweringError
-from lowering.text.files import blaming, read_json, read_text
+from lowering.text.files import read_json, read_text, reading
 from lowering.text.settings import Settings, read_settings
 
 
@@ -51,8 +51,8 @@ def load_chat_template(folder: Path) -> ChatTemplate | None:
         source = _default_template(origin, read_json(origin, Settings))
     if not source:
         return None
-    with blaming(origin):
-        return ChatTemplate(origin, _compile(source), settings.roles)
+    with reading(origin):
+        return ChatTemplate(origin, compile_template(source), settings.roles)
 
 
 def _default_template(origin: Path, settings: Settings) -> str | None:
@@ -64,7 +64,7 @@ def _default_template(origin: Path, settings: Settings) -> str | None:
     return templates.get("default")
 
 
-def _compile(source: str) -> Template:
+def compile_template(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )

@@ -4,10 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowering.passes.errors import LoweringError
 from lowering.source import TextFiles
 from lowering.text.chat import load_chat_template
-from lowering.text.files import blaming, read_json, read_text
+from lowering.text.files import read_bytes, read_json, read_text
 from lowering.text.tokenizer import load_tokenizer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")  # the first one found is used
@@ -42,11 +41,7 @@ def collect_text_files(folder: Path) -> TextFiles:
 
 def _clean_copy(path: Path) -> bytes:
     """Text loses any byte order mark and CRLF, which other runtimes' parsers trip on."""
-    with blaming(path):
-        content = path.read_bytes()
-    if content.startswith(b"version https://git-lfs"):
-        raise LoweringError(f"{path}: is a Git LFS pointer; fetch the file with `git lfs pull`")
-    return content if path.suffix == ".model" else read_text(path).encode()
+    return read_bytes(path, path) if path.suffix == ".model" else read_text(path).encode()
 
 
 def _end_tokens(folder: Path, tokenizer_end: int | None) -> tuple[int, ...]:

@@ -1,36 +1,65 @@
-"""Reading a tokenizer's files, so that every failure names its file."""
+"""Reading a checkpoint's or an export's files, so that every failure names its file."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from lowering.passes.errors import LoweringError, refuse
 
+Document = dict[str, Any]
+
 _Shape = TypeVar("_Shape")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Turn whatever a library raises about `path` into a refusal."""
+def reading(origin: object) -> Iterator[None]:
+    """Turn whatever the system or a library raises about a file into a refusal."""
     try:
         yield
+    except LoweringError:
+        raise
     except ValidationError as error:
         faults = error.errors()
-        refuse(path, (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in faults))
+        refuse(origin, (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in faults))
     except Exception as error:  # tokenizers raises plain Exception
-        raise LoweringError(f"{path}: cannot be read: {error}") from error
+        cause = getattr(error, "strerror", None) or error
+        raise LoweringError(f"{origin}: cannot be read ({cause})") from error
+
+
+def read_bytes(path: Path, origin: object, limit: int = -1) -> bytes:
+    """The file, or its start. A Git LFS pointer that stands in for it is refused."""
+    with reading(origin), path.open("rb") as file:
+        if file.peek().startswith(_LFS_POINTER):
+            raise LoweringError(
+                f"{origin}: is a Git LFS pointer, not the file itself; run `git lfs pull`"
+            )
+        return file.read(limit)
 
 
 def read_text(path: Path) -> str:
-    with blaming(path):
-        return path.read_text(encoding="utf-8-sig")
+    """Without a byte order mark or CRLF."""
+    with reading(path):
+        return read_bytes(path, path).decode("utf-8-sig").replace("\r\n", "\n")
+
+
+def read_document(path: Path, origin: object) -> Document:
+    try:
+        document = json.loads(read_bytes(path, origin))
+    except (ValueError, RecursionError) as error:
+        raise LoweringError(f"{origin}: is not valid JSON ({error})") from error
+    if not isinstance(document, dict):
+        raise LoweringError(f"{origin}: is not a JSON object")
+    return document
 
 
 def read_json(path: Path, shape: type[_Shape]) -> _Shape:
     """A file that is absent reads as an empty object."""
-    text = read_text(path) if path.exists() else "{}"
-    with blaming(path):
-        return TypeAdapter(shape).validate_json(text)
+    with reading(path):
+        return TypeAdapter(shape).validate_python(
+            read_document(path, path) if path.exists() else {}
+        )

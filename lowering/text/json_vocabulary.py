@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tokenizers
 
-from lowering.text.files import blaming, read_text
+from lowering.text.files import read_text, reading
 from lowering.text.settings import Settings
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
@@ -43,7 +43,7 @@ class JsonVocabulary:
 
 def read_json_vocabulary(path: Path, settings: Settings) -> JsonVocabulary:
     text = read_text(path)
-    with blaming(path):
+    with reading(path):
         pipeline = tokenizers.Tokenizer.from_str(text)
     # These are left over from training, and would silently cut or pad a prompt.
     pipeline.no_truncation()

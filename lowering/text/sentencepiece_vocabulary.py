@@ -11,7 +11,7 @@ from pathlib import Path
 from sentencepiece import SentencePieceProcessor
 
 from lowering.passes.errors import LoweringError
-from lowering.text.files import blaming
+from lowering.text.files import reading
 from lowering.text.settings import AddedToken, Settings
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -34,7 +34,7 @@ class SentencePieceVocabulary:
     def __init__(self, path: Path, settings: Settings) -> None:
         self._spacing = spacing = _spacing(path, settings)
         self._model = SentencePieceProcessor()
-        with blaming(path):
+        with reading(path):
             self._model.LoadFromSerializedProto(path.read_bytes() + spacing.model_patch)
         self._opens_with_space = self._model.Normalize(spacing.at_start + "a").startswith(_SPACE)
 

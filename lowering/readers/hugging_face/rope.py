@@ -3,11 +3,10 @@
 import reprlib
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from lowering.readers.draft import Draft
-from lowering.readers.files import Document
-from lowering.rope import RopeScaling, YarnScaling
+from lowering.readers.scaling import extend_context, validated_scaling
+from lowering.rope import RopeScaling
+from lowering.text.files import Document
 
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
@@ -46,12 +45,7 @@ def read_rope(draft: Draft) -> None:
             readings.append((block.get("rope_theta", theta), draft.values["rope_scaling"]))
     if len(readings) == 2 and readings[0] != readings[1]:
         draft.faults.append("rope_parameters and rope_scaling disagree; keep one of them")
-
-    scaling, context = draft.values.get("rope_scaling"), draft.size("maximum_context")
-    # Qwen's instructions add a YaRN block and leave max_position_embeddings as it was.
-    if isinstance(scaling, YarnScaling) and context == scaling.original_context:
-        extended = max(context, int(context * scaling.factor))
-        draft.set("maximum_context", extended, f"{_ORIGINAL_CONTEXT} x factor")
+    extend_context(draft)
 
 
 def _read_theta(draft: Draft, name: str, block: Document) -> None:
@@ -91,22 +85,4 @@ def _scaling(draft: Draft, name: str, block: Document) -> RopeScaling | None:
     given[_ORIGINAL_CONTEXT] = draft.document.get(
         _ORIGINAL_CONTEXT, given.get(_ORIGINAL_CONTEXT, draft.get("max_position_embeddings"))
     )
-    return _validated(draft, name, kind, given)
-
-
-def _validated(draft: Draft, name: str, kind: str, given: Document) -> RopeScaling | None:
-    """Checked here and not left to validation, which does not know the file's inner names."""
-    keys = _KEYS[kind]
-    fields = {field: given[key] for field, key in keys.items() if key in given}
-    adapter: TypeAdapter[RopeScaling] = TypeAdapter(RopeScaling)
-    try:
-        return adapter.validate_python({"kind": kind, **fields})
-    except ValidationError as error:
-        for detail in error.errors():
-            # A location starts with the kind, and is empty if the fault is between fields.
-            place = ".".join([name, *(keys[str(field)] for field in detail["loc"][1:])])
-            if detail["type"] == "missing":
-                draft.faults.append(f"{place} is missing")
-            else:
-                draft.faults.append(f"{place} ({reprlib.repr(detail['input'])}): {detail['msg']}")
-        return None
+    return validated_scaling(draft, name, kind, _KEYS[kind], given)

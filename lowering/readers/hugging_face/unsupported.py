@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterator
 
-from lowering.readers.files import Document
+from lowering.text.files import Document
 
 # For each feature, its keys and the values that leave it off. Null always does.
 _FEATURES: dict[str, dict[str, tuple[object, ...]]] = {

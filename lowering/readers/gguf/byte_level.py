@@ -1,0 +1,54 @@
+"""A GGUF's byte-level BPE vocabulary, as a tokenizer.json."""
+
+import reprlib
+
+from gguf import TokenType
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+
+from lowering.passes.errors import refuse
+from lowering.readers.gguf.pre_tokenizers import Rule
+from lowering.readers.gguf.vocabulary import Vocabulary
+
+
+def tokenizer_json(origin: str, vocabulary: Vocabulary, rule: Rule, adds_bos: bool) -> bytes:
+    tokenizer = Tokenizer(_model(origin, vocabulary, rule))
+    if rule.nfc if vocabulary.nfc is None else vocabulary.nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = rule.pre_tokenizer()
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(
+        [
+            AddedToken(vocabulary.tokens[token], special=special, normalized=False)
+            for token, special in vocabulary.added_tokens().items()
+        ]
+    )
+    before = _named(vocabulary, vocabulary.bos_token_id if adds_bos else None)
+    after = _named(vocabulary, vocabulary.eos_token_id if vocabulary.add_eos_token else None)
+    if before or after:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[*before, "$A", *after], special_tokens=list((before | after).items())
+        )
+    document: str = tokenizer.to_str()
+    return document.encode()
+
+
+def _model(origin: str, vocabulary: Vocabulary, rule: Rule) -> models.BPE:
+    # The converter pads the list to the embedding's height, with tokens that the publisher lacks.
+    types, count = vocabulary.types, len(vocabulary.tokens)
+    while count and types[count - 1] == TokenType.UNUSED:
+        count -= 1
+    ids = {text: token for token, text in enumerate(vocabulary.tokens[:count])}
+    merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
+    faults = [
+        f"has {reprlib.repr(f'{left} {right}')}, which does not join two tokens into a third"
+        for left, right in merges
+        if not (left in ids and right in ids and left + right in ids)
+    ]
+    if "merges" not in vocabulary.model_fields_set:
+        faults.append("is missing")
+    refuse(origin, (f"tokenizer.ggml.merges {fault}" for fault in faults))
+    return models.BPE(ids, merges, ignore_merges=rule.whole_words)
+
+
+def _named(vocabulary: Vocabulary, token: int | None) -> dict[str, int]:
+    return {} if token is None else {vocabulary.tokens[token]: token}

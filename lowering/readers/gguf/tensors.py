@@ -1,0 +1,80 @@
+"""A GGUF's tensors, by their names, with query and key rows in the Spec's order."""
+
+import math
+import warnings
+from collections.abc import Collection
+from functools import partial
+
+from rich.filesize import decimal
+
+from lowering.passes.errors import refuse
+from lowering.passes.weights import FLOAT32, Weight
+from lowering.readers.gguf.architectures import ARCHITECTURES
+from lowering.readers.gguf.header import Header, StoredTensor
+from lowering.readers.gguf.rope import DIVISORS
+from lowering.readers.gguf.weights import is_dequantized, is_readable, lazy_weight
+from lowering.readers.layout import renamer
+from lowering.readers.rotary_rows import split_rotary_pairs
+from lowering.source import Tensors
+from lowering.spec import Spec
+
+_MODULES = {
+    "token_embedding": "token_embd",
+    "blocks.N.attention_norm": "blk.N.attn_norm",
+    "blocks.N.attention.query": "blk.N.attn_q",
+    "blocks.N.attention.key": "blk.N.attn_k",
+    "blocks.N.attention.value": "blk.N.attn_v",
+    "blocks.N.attention.output": "blk.N.attn_output",
+    "blocks.N.attention.query_norm": "blk.N.attn_q_norm",
+    "blocks.N.attention.key_norm": "blk.N.attn_k_norm",
+    "blocks.N.loop_gate": "blk.N.loop_gate",
+    "blocks.N.feed_forward_norm": "blk.N.ffn_norm",
+    "blocks.N.feed_forward.gate": "blk.N.ffn_gate",
+    "blocks.N.feed_forward.up": "blk.N.ffn_up",
+    "blocks.N.feed_forward.down": "blk.N.ffn_down",
+    "final_norm": "output_norm",
+    "language_model_head": "output",
+}
+stored_name = renamer(_MODULES)
+
+
+def is_rotated(name: str) -> bool:
+    return ".attn_q." in name or ".attn_k." in name
+
+
+def read_tensors(header: Header, spec: Spec) -> Tensors:
+    tensors = {name: one for name, one in header.tensors.items() if _is_weight(spec, name)}
+    faults = (
+        f"tensor {name} of shape {list(tensor.shape)} is not supported as {tensor.kind.name}"
+        for name, tensor in tensors.items()
+        if not is_readable(tensor)
+    )
+    refuse(header.origin, faults)
+    _warn_of_growth(header.origin, list(filter(is_dequantized, tensors.values())))
+    paired = ARCHITECTURES[header.metadata["general.architecture"]].paired_rows
+
+    def weight(name: str) -> Weight:
+        if paired and is_rotated(name):
+            arrange = partial(split_rotary_pairs, head_width=spec.width_per_head)
+            return lazy_weight(tensors[name], arrange)
+        return lazy_weight(tensors[name])
+
+    return Tensors(header.origin, {name: weight(name) for name in tensors}, stored_name)
+
+
+def _is_weight(spec: Spec, name: str) -> bool:
+    """The divisors are in the Spec already, and one loop has no use for gates."""
+    return name != DIVISORS and (spec.loop_count > 1 or ".loop_gate." not in name)
+
+
+def _warn_of_growth(origin: str, tensors: Collection[StoredTensor]) -> None:
+    if not tensors:
+        return
+    kinds = " and ".join(sorted({tensor.kind.name for tensor in tensors}))
+    before = sum(tensor.nbytes for tensor in tensors)
+    after = sum(math.prod(tensor.shape) for tensor in tensors) * FLOAT32.itemsize
+    warnings.warn(
+        f"{origin}: its {kinds} tensors are dequantized, and grow from {decimal(before)} to "
+        f"{decimal(after)} as float32; a Q4_K_M file or the precision int8 gives a smaller export",
+        stacklevel=1,
+    )

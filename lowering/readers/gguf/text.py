@@ -1,0 +1,105 @@
+"""A GGUF's tokenizer, chat template and end tokens, as the files that any export holds."""
+
+import json
+import warnings
+from collections.abc import Iterator
+
+from lowering.readers.gguf.byte_level import tokenizer_json
+from lowering.readers.gguf.pre_tokenizers import RULES
+from lowering.readers.gguf.sentencepiece_model import tokenizer_model
+from lowering.readers.gguf.vocabulary import Vocabulary, read_vocabulary
+from lowering.source import TextFiles
+from lowering.text.chat import compile_template
+from lowering.text.files import Document, reading
+
+# The metadata has one key for the end of a text, and publishers list several. llama.cpp, too,
+# knows the others by their spelling.
+_END_TOKENS = {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
+_OTHER_NORMALIZERS = ("normalizer.lowercase", "normalizer.strip_accents", "precompiled_charsmap")
+
+
+def read_text_files(origin: str, metadata: Document) -> TextFiles:
+    vocabulary = read_vocabulary(origin, metadata)
+    end_tokens = _end_tokens(vocabulary)
+    if not vocabulary.tokens:
+        return TextFiles({}, end_tokens)
+
+    files = {"generation_config.json": _json({"eos_token_id": end_tokens})}
+    if vocabulary.chat_template:
+        with reading(f"{origin}: tokenizer.chat_template"):
+            compile_template(vocabulary.chat_template)
+        files["chat_template.jinja"] = vocabulary.chat_template.encode()
+    if unknown := " and ".join(_unknown_settings(vocabulary, metadata)):
+        warnings.warn(
+            f"{origin}: {unknown} is not supported, so the export takes token ids only; "
+            "for text, copy the publisher's tokenizer.json into it",
+            stacklevel=1,
+        )
+        files["tokenizer_config.json"] = _json(_roles(vocabulary))
+        return TextFiles(files, end_tokens)
+    with reading(f"{origin}: tokenizer.ggml.tokens"):
+        write = _sentencepiece_files if vocabulary.model == "llama" else _byte_level_files
+        return TextFiles(files | write(origin, vocabulary), end_tokens)
+
+
+def _unknown_settings(vocabulary: Vocabulary, metadata: Document) -> Iterator[str]:
+    if vocabulary.model not in ("llama", "gpt2"):
+        yield f"tokenizer.ggml.model ({vocabulary.model!r})"
+    elif vocabulary.model == "gpt2" and vocabulary.pre not in RULES:
+        yield f"tokenizer.ggml.pre ({vocabulary.pre!r})"
+    elif vocabulary.model == "llama" and vocabulary.nfc:
+        yield "tokenizer.ggml.normalizer.nfc"
+    yield from filter(metadata.get, (f"tokenizer.ggml.{key}" for key in _OTHER_NORMALIZERS))
+
+
+def _sentencepiece_files(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
+    settings = {
+        "tokenizer_class": "LlamaTokenizer",
+        "add_bos_token": vocabulary.add_bos_token is not False,
+        "add_eos_token": vocabulary.add_eos_token,
+        "add_prefix_space": vocabulary.add_space_prefix and vocabulary.prepend_scheme != "never",
+        "legacy": vocabulary.prepend_scheme != "first",
+        "added_tokens_decoder": {
+            token: {"content": vocabulary.tokens[token], "special": special, "normalized": False}
+            for token, special in vocabulary.added_tokens().items()
+        },
+    }
+    return {
+        "tokenizer.model": tokenizer_model(origin, vocabulary),
+        "tokenizer_config.json": _json(settings | _roles(vocabulary)),
+    }
+
+
+def _byte_level_files(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
+    if vocabulary.pre == "default":
+        warnings.warn(
+            f"{origin}: tokenizer.ggml.pre does not name the publisher's pre-tokenizer, so text is "
+            "cut by llama.cpp's default rule, and may get other ids than the publisher's",
+            stacklevel=1,
+        )
+    rule = RULES[vocabulary.pre]
+    adds_bos = rule.adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": adds_bos}
+    return {
+        "tokenizer.json": tokenizer_json(origin, vocabulary, rule, adds_bos),
+        "tokenizer_config.json": _json(settings | _roles(vocabulary)),
+    }
+
+
+def _roles(vocabulary: Vocabulary) -> Document:
+    ids = {"bos_token": vocabulary.bos_token_id, "eos_token": vocabulary.eos_token_id}
+    # A role makes a token special, which the converter's choice of these two need not be.
+    lesser = {"unk_token": vocabulary.unknown_token_id, "pad_token": vocabulary.padding_token_id}
+    added = vocabulary.added_tokens()
+    ids |= {role: token for role, token in lesser.items() if token in added}
+    return {role: vocabulary.tokens[token] for role, token in ids.items() if token is not None}
+
+
+def _end_tokens(vocabulary: Vocabulary) -> tuple[int, ...]:
+    tokens = {vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id}
+    tokens |= {one for one in vocabulary.added_tokens() if vocabulary.tokens[one] in _END_TOKENS}
+    return tuple(sorted(token for token in tokens if token is not None))
+
+
+def _json(document: Document) -> bytes:
+    return json.dumps(document, indent=2, ensure_ascii=False).encode()

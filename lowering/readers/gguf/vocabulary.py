@@ -1,0 +1,78 @@
+"""What GGUF metadata says of a tokenizer."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated
+
+from gguf import TokenType
+from pydantic import BaseModel, ConfigDict, FailFast, Field
+
+from lowering.passes.errors import refuse
+from lowering.text.files import Document, reading
+
+_PREFIX = "tokenizer.ggml."
+_ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+_NO_TOKEN = (-1, 2**32 - 1)
+
+
+class Vocabulary(BaseModel):
+    """By the keys after "tokenizer.ggml.". None leaves a choice to the kind of tokenizer."""
+
+    model_config = ConfigDict(alias_generator=lambda field: _PREFIX + field, frozen=True)
+
+    model: str = "none"
+    pre: str = "default"
+    tokens: Annotated[list[str], FailFast()] = []
+    token_type: Annotated[list[int], FailFast()] = []
+    scores: Annotated[list[float], FailFast()] = []
+    merges: Annotated[list[str], FailFast()] = []
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    padding_token_id: int | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_space_prefix: bool = True
+    remove_extra_whitespaces: bool = False
+    prepend_scheme: str = Field("always", alias="tokenizer.ggml.metaspace.prepend_scheme")
+    nfc: bool | None = Field(None, alias="tokenizer.ggml.normalizer.nfc")
+    chat_template: str = Field("", alias="tokenizer.chat_template")
+
+    @property
+    def types(self) -> list[int]:
+        return self.token_type or [TokenType.NORMAL] * len(self.tokens)
+
+    def added_tokens(self) -> dict[int, bool]:
+        """The tokens that are cut out of a text first, and whether each is a special one."""
+        roles = {self.bos_token_id, self.eos_token_id}
+        return {
+            token: kind != TokenType.USER_DEFINED or token in roles
+            for token, kind in enumerate(self.types)
+            if (kind in _ADDED_TYPES or token in roles) and self.tokens[token]
+        }
+
+
+def read_vocabulary(origin: str, metadata: Document) -> Vocabulary:
+    if metadata.get(f"{_PREFIX}model") == "llama":  # SentencePiece has usual ids for these
+        metadata = {f"{_PREFIX}bos_token_id": 1, f"{_PREFIX}eos_token_id": 2} | metadata
+    given = {key: value for key, value in metadata.items() if value not in _NO_TOKEN}
+    with reading(origin):
+        vocabulary = Vocabulary.model_validate(given)
+    if vocabulary.tokens:
+        refuse(origin, (_PREFIX + fault for fault in _faults(vocabulary)))
+    return vocabulary
+
+
+def _faults(vocabulary: Vocabulary) -> Iterator[str]:
+    count = len(vocabulary.tokens)
+    for key, value in vocabulary:
+        if key in ("token_type", "scores") and len(value) not in (0, count):
+            yield f"{key} has {len(value)} entries for {count} tokens"
+        elif key.endswith("_token_id") and value is not None and not 0 <= value < count:
+            yield f"{key} ({value}) is not one of the {count} tokens"
+    for text, copies in Counter(filter(None, vocabulary.tokens)).items():
+        if copies > 1:
+            yield f"tokens has {reprlib.repr(text)} {copies} times"

@@ -1,0 +1,63 @@
+"""A stored tensor as a lazy Weight, in its own type where we have that type."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quant_shape_to_byte_shape
+from numpy.typing import NDArray
+
+from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Quantization, Weight
+from lowering.readers.gguf.blocks import LAYOUTS, unpack
+from lowering.readers.gguf.header import StoredTensor
+from lowering.text.files import reading
+
+PLAIN_TYPES = {
+    GGMLQuantizationType.F32: FLOAT32,
+    GGMLQuantizationType.F16: FLOAT16,
+    GGMLQuantizationType.BF16: BFLOAT16,
+}
+
+
+def is_readable(tensor: StoredTensor) -> bool:
+    """Only matrices are ever quantized."""
+    if tensor.kind in PLAIN_TYPES:
+        return True
+    try:
+        dequantize(np.zeros(GGML_QUANT_SIZES[tensor.kind][1], np.uint8), tensor.kind)
+    except NotImplementedError:
+        return False
+    return len(tensor.shape) == 2
+
+
+def is_dequantized(tensor: StoredTensor) -> bool:
+    return tensor.kind not in PLAIN_TYPES and tensor.kind not in LAYOUTS
+
+
+def lazy_weight(
+    tensor: StoredTensor, arrange: Callable[[Weight], Weight] = lambda stored: stored
+) -> Weight:
+    """`arrange` moves whole rows as they are stored. No block lies in two rows."""
+    kind = tensor.kind
+    if kind in PLAIN_TYPES:
+        return arrange(_stored(tensor, tensor.shape, PLAIN_TYPES[kind]))
+    byte_shape = quant_shape_to_byte_shape(tensor.shape, kind)
+    packed = arrange(_stored(tensor, byte_shape, np.dtype(np.uint8))).rows
+    if is_dequantized(tensor):
+        return Weight(tensor.shape, FLOAT32, lambda *extent: dequantize(packed(*extent), kind))
+    codes = Quantization(LAYOUTS[kind], lambda *extent: unpack(packed(*extent), kind))
+    return Weight.quantized(tensor.shape, codes)
+
+
+def _stored(tensor: StoredTensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Weight:
+    """Rows are read and not mapped, since mapped pages stay resident."""
+    row_size = math.prod(shape[1:])
+
+    def rows(start: int, stop: int) -> NDArray[Any]:
+        offset = tensor.offset + start * row_size * dtype.itemsize
+        with reading(tensor.origin):
+            values = np.fromfile(tensor.path, dtype, (stop - start) * row_size, offset=offset)
+            return values.reshape(stop - start, *shape[1:])
+
+    return Weight(shape, dtype, rows)
