@@ -64,15 +64,15 @@ def AttentionGradient(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The probabilities are worked out again, since keeping them takes tokens² memory a block."""
     columns = op.Range(0, op.Squeeze(op.Shape(mask, start=1)), 1)
-    asking = op.Slice(columns, op.Neg(op.Shape(query, start=1, end=2)), op.Shape(columns))
+    asking = op.Slice(columns, op.Neg(op.Shape(d, start=1, end=2)), op.Shape(columns))
     age = op.Unsqueeze(asking, [1]) - columns
     in_reach = (age > 0) & ((window == 0) | (age < window))
     real = op.Unsqueeze(op.Cast(mask, to=TensorProto.BOOL), [1, 2, 3])
     hidden = op.Where((age == 0) | (real & in_reach), 0.0, -1e30)
 
     # [batch, key/value heads, the query heads that share one, tokens, head_width]
-    head_width = op.Shape(keys, start=3)
-    grouped = op.Concat([0, 0], op.Shape(keys, start=1, end=2), [-1], head_width, axis=0)
+    heads, head_width = op.Shape(keys, start=1, end=2), op.Shape(keys, start=3)
+    grouped = op.Concat(op.Shape(d, end=2), heads, [-1], head_width, axis=0)
     root = op.Sqrt(op.Cast(head_width, to=TensorProto.FLOAT))
     q = op.Transpose(op.Reshape(query, grouped), perm=[0, 2, 3, 1, 4]) / root
     d_out = op.Transpose(op.Reshape(d, grouped), perm=[0, 2, 3, 1, 4])
@@ -88,7 +88,7 @@ def AttentionGradient(
 
     spare_slots = op.Concat([0], op.Shape(keys, start=2, end=3) - op.Shape(columns), axis=0)
     return (
-        op.Reshape(op.Transpose(d_q, perm=[0, 3, 1, 2, 4]), op.Shape(query)),
+        op.Reshape(op.Transpose(d_q, perm=[0, 3, 1, 2, 4]), op.Shape(d)),
         op.Pad(op.ReduceSum(d_k, [2], keepdims=0), spare_slots, None, [2]),
         op.Pad(op.ReduceSum(d_v, [2], keepdims=0), spare_slots, None, [2]),
     )

@@ -38,7 +38,8 @@ def EmbeddingGradient(d: Tensor, ids: Tensor, table: Tensor) -> Tensor:
     """Each token adds to its row of the table."""
     d_rows = op.Flatten(d, axis=2)
     places = op.Expand(op.Reshape(ids, [-1, 1]), op.Shape(d_rows))
-    return op.ScatterElements(op.ConstantOfShape(op.Shape(table)), places, d_rows, reduction="add")
+    zeros = op.ConstantOfShape(op.Concat(op.Shape(table, end=1), op.Shape(d, start=2), axis=0))
+    return op.ScatterElements(zeros, places, d_rows, reduction="add")
 
 
 def _embedding_rule(ids: Type, table: Type) -> Type:

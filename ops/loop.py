@@ -69,4 +69,6 @@ def _gated_residual_sample(random: Generator) -> Case:
 
 
 LOOP_GATE = Op(LoopGate, _loop_gate_rule, _loop_gate_sample, CPU, LoopGateGradient)
-GATED_RESIDUAL = Op(GatedResidual, _gated_residual_rule, _gated_residual_sample, CPU, GatedResidualGradient)
+GATED_RESIDUAL = Op(
+    GatedResidual, _gated_residual_rule, _gated_residual_sample, CPU, GatedResidualGradient
+)

@@ -72,6 +72,8 @@ class Op:
     """A body of `d`, the loss's gradient for the output, and then the op's own parameters.
 
     It returns the gradients for the op's float inputs, in order, and may stop before the last.
+    What it works out again from the inputs takes its shape from `d`. A runtime then cannot do that
+    work during the forward pass, and hold the results of every block at once.
     """
 
     @property

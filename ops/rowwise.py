@@ -15,12 +15,12 @@ def RMSNorm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
 
 
 def RMSNormGradient(d: Tensor, x: Tensor, scale: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    by_run = op.Concat([-1], op.Shape(scale), axis=0)
-    runs, d_runs = op.Reshape(x, by_run), op.Reshape(d, by_run)
+    d_runs = op.Reshape(d, op.Concat([-1], op.Shape(scale), axis=0))
+    runs = op.Reshape(x, op.Shape(d_runs))
     shrink = op.Reciprocal(op.Sqrt(op.ReduceMean(runs * runs, [1]) + epsilon))
     unit, d_unit = runs * shrink, d_runs * scale
     d_x = (d_unit - unit * op.ReduceMean(d_unit * unit, [1])) * shrink
-    return op.Reshape(d_x, op.Shape(x)), op.ReduceSum(d_runs * unit, [0], keepdims=0)
+    return op.Reshape(d_x, op.Shape(d)), op.ReduceSum(d_runs * unit, [0], keepdims=0)
 
 
 def _rms_norm_rule(x: Type, scale: Type, epsilon: float) -> Type:
@@ -63,7 +63,7 @@ def SwiGLU(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def SwiGLUGradient(d: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    share = op.Sigmoid(gate)
+    share = op.Sigmoid(op.Reshape(gate, op.Shape(d)))
     d_shared = d * share
     d_up = d_shared * gate
     return (d_shared + d_up * (1.0 - share)) * up, d_up

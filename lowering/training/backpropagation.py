@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from lowering.passes.differentiate import gradient_name
 from lowering.runtime.engine import reporting
+from lowering.training.parameters import Parameters
 
-Arrays = Mapping[str, NDArray[np.float32]]
 _SILENT = 4
 
 
 class Backpropagation:
-    def __init__(self, model: ir.Model, weights: Arrays, gradients: Arrays, threads: int) -> None:
+    def __init__(self, model: ir.Model, parameters: Parameters, threads: int) -> None:
         with reporting("training"):
             self._inference = onnxruntime.InferenceSession(
                 ir.to_proto(model).SerializeToString(),
@@ -23,13 +23,14 @@ class Backpropagation:
                 ["CPUExecutionProvider"],
                 enable_fallback=False,
             )
-        self._weights = weights
+        self._parameters = parameters  # the binding holds only their addresses
         self._loss = np.zeros((), np.float32)
-        self._outputs = {"loss": self._loss, **{gradient_name(n): g for n, g in gradients.items()}}
+        outputs = {gradient_name(name): out for name, out in parameters.gradients.items()}
+        outputs["loss"] = self._loss
         self._binding = self._inference.io_binding()
-        for name, weight in weights.items():
+        for name, weight in parameters.weights.items():
             self._binding.bind_cpu_input(name, weight)
-        for name, out in self._outputs.items():
+        for name, out in outputs.items():
             self._binding.bind_output(name, "cpu", 0, out.dtype, out.shape, out.ctypes.data)
 
     def run(self, batch: Mapping[str, NDArray[np.int64]]) -> float:

@@ -1,6 +1,7 @@
 """Write trained weights as a checkpoint in our own layout."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -41,3 +42,5 @@ def write_checkpoint(
             save_file(dict(weights), staging / NATIVE.weights_file)
         except SafetensorError as error:
             raise OSError(error) from error
+        # safetensors makes a file that only its owner can read.
+        shutil.copymode(staging / NATIVE.config_file, staging / NATIVE.weights_file)
