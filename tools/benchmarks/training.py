@@ -65,6 +65,7 @@ def _measure(engine: str, source: str, tokens: int, threads: int, steps: int) ->
         loss = step()
         timings.append((time.perf_counter() - start, time.process_time() - processor_start))
     seconds, processor_seconds = map(median, zip(*timings, strict=True))
+    # measuring.peak_memory would load onnxruntime, and count it against transformers.
     peak_kibibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return Round(seconds, processor_seconds, peak_kibibytes * 1024 / 1e6, loss)
 
