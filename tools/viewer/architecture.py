@@ -1,5 +1,7 @@
 """The opening picture: identical blocks folded into one, and each block into its main parts."""
 
+# ruff: noqa: RUF001 - the pictures are set with real signs and dashes
+
 from __future__ import annotations
 
 from collections import defaultdict
@@ -8,9 +10,15 @@ from typing import NamedTuple
 import networkx as nx
 
 from lowering.tools.viewer.figure import Box, Figure, Frame, Link
-from lowering.tools.viewer.parts import EMBEDDING, HEAD, describe, module_part, parts_of
-from lowering.tools.viewer.snapshot import Node, Place, Tensor
-from lowering.tools.viewer.structure import by_place, data_flow, identical_blocks, weights_of
+from lowering.tools.viewer.parts import GATE, PROJECTIONS, describe, module_part, parts_of
+from lowering.tools.viewer.snapshot import Place, Tensor
+from lowering.tools.viewer.structure import (
+    block_of,
+    by_place,
+    data_flow,
+    identical_blocks,
+    weights_of,
+)
 from lowering.tools.viewer.subject import Subject
 from lowering.tools.viewer.wording import numbered, size_of
 
@@ -19,6 +27,9 @@ class _Key(NamedTuple):
     part: str
     group: int | None = None
     """Which group of identical blocks it is in."""
+
+
+_CACHE = _Key("cache")
 
 
 def architecture(subject: Subject) -> tuple[Figure, list[Place | None]]:
@@ -39,76 +50,92 @@ def architecture(subject: Subject) -> tuple[Figure, list[Place | None]]:
         if (key := keys.get(node.name)) and key not in folded:
             box = describe(key.part, node, subject)._replace(frame=key.group)
             folded.add_node(key, box=box, opens=node.place)
-    flow = data_flow(step)
-    for tail, head, tensor in flow.edges(data="tensor"):
+    frames = tuple(_frame(group, subject) for group in groups)
+    for tail, head, edge in data_flow(step).edges(data=True):
         if tail in keys and head in keys and keys[tail] != keys[head]:
-            _connect(folded, keys[tail], keys[head], tensor, flow.nodes[tail]["node"])
+            _connect(folded, keys[tail], keys[head], edge["tensor"], frames)
     rows = _add_weights(folded, subject, groups)
+    if _CACHE in folded:
+        readers = list(folded.successors(_CACHE))
+        branches = folded.successors(readers[1]._replace(part=PROJECTIONS))
+        rows.insert(1, _around(_CACHE, list(dict.fromkeys([*readers, *branches]))))
 
     index = {key: number for number, key in enumerate(folded)}
     figure = Figure(
-        boxes=tuple(box for _, box in folded.nodes(data="box")),
-        links=tuple(Link(index[a], index[b], kind) for a, b, kind in folded.edges(data="kind")),
-        frames=tuple(_frame(group, subject) for group in groups),
+        boxes=tuple(folded.nodes[key]["box"] for key in folded),
+        links=tuple(Link(index[a], index[b], folded[a][b]["kind"]) for a, b in folded.edges),
+        frames=frames,
         rows=tuple(tuple(index[key] for key in row) for row in rows),
+        between=tuple(index[row[1]] for row in rows if len(row) > 2),
         roomy=True,
     )
-    return figure, [place for _, place in folded.nodes(data="opens")]
+    return figure, [folded.nodes[key]["opens"] for key in folded]
 
 
-def _connect(folded: nx.DiGraph[_Key], tail: _Key, head: _Key, tensor: Tensor, maker: Node) -> None:
-    if head.part == HEAD:
-        folded.add_edge(tail, head, kind="flow")
+def _connect(
+    folded: nx.DiGraph[_Key], tail: _Key, head: _Key, tensor: Tensor, frames: tuple[Frame, ...]
+) -> None:
+    def add(key: _Key, box: Box, beside: _Key) -> _Key:
+        folded.add_node(key, box=box, opens=folded.nodes[beside]["opens"])
+        return key
+
+    if tail.group == head.group:
+        if not tensor.is_block_output:
+            folded.add_edge(tail, head, kind="flow")
     elif tensor.is_block_output:
         # The residual stream enters a block in several places. The first stands for them all.
-        entry = next(key for key in folded if key.group == head.group)
-        if tail.group != head.group:
-            folded.add_edge(tail, entry, kind="flow" if tail.part == EMBEDDING else "carry")
-    elif tail.group == head.group:
-        folded.add_edge(tail, head, kind="flow")
+        entry = head if head.group is None else next(k for k in folded if k.group == head.group)
+        if tail.group is None or head.group is None:
+            folded.add_edge(tail, entry, kind="flow")
+            return
+        # A line from the foot of one frame to the top of the next would cross every other.
+        to, source = (frames[group].title.lower() for group in (head.group, tail.group))
+        leaving = add(_Key(f"to {to}"), Box("port", "Hidden state", f"to {to}"), tail)
+        coming = add(_Key(f"from {source}"), Box("port", "Hidden state", f"from {source}"), head)
+        folded.add_edges_from([(tail, leaving), (coming, entry)], kind="flow")
     else:
-        cache = _Key("cache")
-        if cache not in folded:
-            box = Box("cache", "Loop 1's cache", "each block's keys and values")
-            folded.add_node(cache, box=box, opens=maker.place)
-        folded.add_edges_from([(tail, cache), (cache, head)], kind="cache")
-        local = folded.nodes[head]["box"]
-        folded.nodes[head]["box"] = local._replace(title="Global attention")
+        add(_CACHE, Box("cache", "Loop 1's cache", "each block's keys and values"), tail)
+        own = [key for key in folded.successors(tail) if key.group == tail.group]
+        folded.add_edges_from([(tail, _CACHE), *((_CACHE, k) for k in (*own, head))], kind="cache")
+        folded.nodes[head]["box"] = folded.nodes[head]["box"]._replace(title="Global attention")
 
 
 def _add_weights(
     folded: nx.DiGraph[_Key], subject: Subject, groups: list[list[Place]]
 ) -> list[list[_Key]]:
     """Sizes are the last step's, so that they are what the export stores."""
-    final = by_place(subject.steps[-1])
-    readers: dict[tuple[str, int], list[_Key]] = defaultdict(list)
+    readers: dict[tuple[str, frozenset[int]], list[_Key]] = defaultdict(list)
     for key in folded:
-        if key.group is not None:
-            readers[key.part, groups[key.group][0].block].append(key)
+        if key.group is not None and key.part != GATE:  # its weights are too small to show
+            readers[key.part, frozenset(place.block for place in groups[key.group])].append(key)
 
+    # A target may fuse a norm into the block before, so weights go by name and not by reader.
+    stored = weights_of(subject.steps[-1].nodes)
     rows = []
-    for (part, _), keys in readers.items():
-        places = [place for key in keys for place in groups[key.group or 0]]
-        read = weights_of(node for place in places for node in final[place])
-        if weights := [weight for weight in read if module_part(weight) == part]:
+    for (part, blocks), keys in readers.items():
+        if weights := [w for w in stored if block_of(w) in blocks and module_part(w) == part]:
             largest = max(weights, key=lambda weight: weight.stored_bytes)
-            size = "" if subject.stand_ins else f"{size_of(weights)}, {largest.dtype}"
-            shared = len({place.loop for place in places}) > 1
-            box = Box("weight", "Shared weights" if shared else "Weights", size)
+            kind = largest.dtype if largest.is_float else "quantized"
+            size = "" if subject.stand_ins else f"{size_of(weights)}, {kind}"
+            box = Box("weight", "Weights", size, keys[0].group)
+            if len(keys) > 1:
+                box = Box("weight", "Shared weights", size)
             store = _Key(f"weights of {part}", keys[0].group)
-            alone = keys[0].group if len(keys) == 1 else None
-            folded.add_node(store, box=box._replace(frame=alone), opens=places[0])
+            folded.add_node(store, box=box, opens=folded.nodes[keys[0]]["opens"])
             folded.add_edges_from([(store, key) for key in keys], kind="weight")
-            rows.append([keys[0], store, *keys[1:]])
+            rows.append(_around(store, keys))
     return rows
+
+
+def _around(store: _Key, readers: list[_Key]) -> list[_Key]:
+    return [readers[0], store, *readers[1:]]
 
 
 def _frame(group: list[Place], subject: Subject) -> Frame:
     loops, blocks = {place.loop + 1 for place in group}, {place.block for place in group}
+    looped = subject.spec.loop_count > 1
+    title = numbered("Loop", loops) if looped else numbered("Block", blocks)
     if "block_count" in subject.stand_ins:
-        repeats, which = "× ?", "Blocks"
-    else:
-        repeats, which = f"× {len(group)}", numbered("Block", blocks)
-    if subject.spec.loop_count > 1:
-        which = f"{numbered('Loop', loops)}, {which.lower()}"
-    return Frame(which, repeats, stacked=len(group) > 1)
+        return Frame(title if looped else "Blocks", "× ?", stacked=True)
+    repeats = f"× {len(group)} blocks" if looped and len(group) > 1 else f"× {len(group)}"
+    return Frame(title, repeats, stacked=len(group) > 1)

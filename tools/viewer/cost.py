@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lowering.tools.viewer.snapshot import Node, Tensor
+from lowering.tools.viewer.snapshot import Node, Role, Tensor
 
 _PER_OUTPUT_CHANNEL = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Sigmoid"], 1),
     **dict.fromkeys(["Rotary", "RotaryEmbedding", "GatedResidual", "SwiGLU"], 3),
     **dict.fromkeys(["RMSNorm", "RMSNormalization", "SimplifiedLayerNormalization"], 4),
+    **dict.fromkeys(["AddNorm", "SkipSimplifiedLayerNormalization"], 5),
 }
 _ONLY_MOVES = {
     *("AppendHeads", "SplitHeads", "LastPositions", "Cast", "CastLike", "Concat", "Constant"),
@@ -25,12 +26,17 @@ class Cost(NamedTuple):
 
 def costs(nodes: Iterable[Node]) -> list[Cost | None]:
     """Each node's cost, for nodes in order. None where the op or its shapes are unknown."""
-    widened: dict[str, Tensor] = {}
-    found = []
+    unpacked: dict[str, Tensor] = {}
+    found: list[Cost | None] = []
     for node in nodes:
-        if node.op == "Cast" and node.weights:
-            widened[node.outputs[0].name] = node.weights[0]
-        found.append(_cost(node, [widened.get(tensor.name, tensor) for tensor in node.inputs]))
+        inputs = [unpacked.get(tensor.name, tensor) for tensor in node.inputs]
+        if all(tensor.role in ("weight", "constant") for tensor in inputs):
+            # It is worked out once, when the model loads, and its readers see a weight.
+            role: Role = "weight" if any(t.role == "weight" for t in inputs) else "constant"
+            unpacked.update((tensor.name, tensor._replace(role=role)) for tensor in node.outputs)
+            found.append(Cost(0))
+        else:
+            found.append(_cost(node, inputs))
     return found
 
 
@@ -70,7 +76,7 @@ def _product(node: Node, inputs: list[Tensor], matrices: list[Tensor]) -> Cost |
     if rows := node.size("row_count", "N"):
         weights = rows * _channels(x)
     elif largest.is_float:
-        weights = math.prod(map(int, largest.shape or ()))
+        weights = math.prod(size if isinstance(size, int) else 0 for size in largest.shape or ())
     else:
         weights = _channels(node.outputs[0]) * _channels(x)
     return Cost(2 * count * weights) if weights else None

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 BoxKind = Literal["op", "attention", "loop", "weight", "cache", "port", "fault"]
-LinkKind = Literal["flow", "weight", "cache", "carry"]
+LinkKind = Literal["flow", "weight", "cache"]
 
 
 class Box(NamedTuple):
@@ -18,7 +18,6 @@ class Link(NamedTuple):
     tail: int
     head: int
     kind: LinkKind = "flow"
-    """A "carry" leads back up the page, from the end of some blocks to the start of others."""
 
 
 class Frame(NamedTuple):
@@ -34,4 +33,6 @@ class Figure(NamedTuple):
     frames: tuple[Frame, ...] = ()
     rows: tuple[tuple[int, ...], ...] = ()
     """Boxes that stand level with each other, from left to right."""
+    between: tuple[int, ...] = ()
+    """Boxes that stand in one column between the frames, from the top down."""
     roomy: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import networkx as nx
-import pygraphviz
+import pygraphviz  # type: ignore[import-untyped]
 
 from lowering.tools.viewer.cost import costs
 from lowering.tools.viewer.figure import Figure
@@ -27,8 +27,7 @@ def dot(figure: Figure, captions: Sequence[str]) -> str:
         members = [index for index, box in enumerate(figure.boxes) if box.frame == number]
         graph.add_subgraph(members, f"cluster{number}", label=_label(frame.title, frame.detail))
     for tail, head, kind in figure.links:
-        ranked = str(kind != "carry").lower()
-        graph.add_edge(tail, head, color=_COLOURS.get(kind, "black"), constraint=ranked)
+        graph.add_edge(tail, head, color=_COLOURS.get(kind, "black"))
     return str(graph.to_string())
 
 
@@ -49,10 +48,15 @@ def graphml(step: Step, captions: Sequence[str]) -> str:
         graph.nodes[name].update(node.place._asdict() if node.place else {})
         graph.nodes[name].update({f"attribute.{k}": printable(str(v)) for k, v in node.attributes})
         if cost:
-            graph.nodes[name].update(operations=cost.fixed, per_context_token=cost.per_context_token)
+            graph.nodes[name].update(
+                operations=cost.fixed, per_context_token=cost.per_context_token
+            )
         graph.add_edges_from([(printable(weight.name), name) for weight in node.weights])
-    for tail, head, tensor in data_flow(step).edges(data="tensor"):
-        graph.add_edge(*map(printable, (tail, head)), tensor=printable(tensor.name), **_typed(tensor))
+    for tail, head, edge in data_flow(step).edges(data=True):
+        tensor = edge["tensor"]
+        graph.add_edge(
+            *map(printable, (tail, head)), tensor=printable(tensor.name), **_typed(tensor)
+        )
     return "\n".join(nx.generate_graphml(graph, named_key_ids=True))
 
 

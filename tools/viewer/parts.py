@@ -1,5 +1,7 @@
 """The main parts of a block, and of the model around the blocks."""
 
+# ruff: noqa: RUF001 - the pictures are set with real signs and dashes
+
 from lowering.tools.viewer.figure import Box, BoxKind
 from lowering.tools.viewer.snapshot import Node, Tensor
 from lowering.tools.viewer.structure import name_in_block

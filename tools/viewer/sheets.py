@@ -1,15 +1,17 @@
 """One block's nodes as a picture, with its first loop beside a later one."""
 
+# ruff: noqa: RUF001 - the pictures are set with real signs and dashes
+
 from collections.abc import Iterator
 
 from lowering.spec import Spec
 from lowering.tools.viewer.figure import Box, Figure, Frame, Link, LinkKind
 from lowering.tools.viewer.parts import kind_of
 from lowering.tools.viewer.snapshot import Node, Place, Step, Tensor
-from lowering.tools.viewer.structure import by_place, name_in_block
+from lowering.tools.viewer.structure import block_of, by_place, name_in_block
 
 Sheet = tuple[Figure, list[Node | Tensor]]
-"""A figure, and what each of its boxes stands for. The figure names no block, so blocks share it."""
+"""A figure, and what each box stands for. The figure names no block, so blocks can share it."""
 
 
 def sheets(step: Step, spec: Spec) -> Iterator[tuple[Place | None, Sheet]]:
@@ -22,7 +24,10 @@ def sheets(step: Step, spec: Spec) -> Iterator[tuple[Place | None, Sheet]]:
         frames = (Frame("Loop 1"), Frame(later)) if loop else ()
         for block in range(spec.block_count):
             columns = [places[Place(shown, block)] for shown in loops]
-            yield Place(loop, block), _sheet(columns, frames, spec.model_width)
+            yield (
+                Place(loop, block),
+                _sheet(columns, frames if all(columns) else (), spec.model_width),
+            )
 
 
 def _sheet(columns: list[list[Node]], frames: tuple[Frame, ...], model_width: int) -> Sheet:
@@ -45,28 +50,35 @@ def _sheet(columns: list[list[Node]], frames: tuple[Frame, ...], model_width: in
                     sources[tensor.name] = add(box._replace(frame=frame), tensor)
                 if (tail := sources.get(tensor.name)) is None:
                     continue
-                kind: LinkKind = "flow"
-                if tensor.role == "weight":
-                    kind = "weight"
-                    if boxes[tail].frame != frame:
-                        boxes[tail] = boxes[tail]._replace(frame=None)
-                elif boxes[tail].frame != frame or boxes[tail].kind == "cache":
-                    kind = "cache"
-                links[Link(tail, here, kind)] = None
+                crosses = boxes[tail].frame != frame
+                if crosses and tensor.role == "weight":
+                    boxes[tail] = boxes[tail]._replace(frame=None)
+                links[Link(tail, here, _link_kind(tensor, crosses))] = None
             for tensor in node.outputs:
                 if tensor.is_block_output or tensor.name == "logits":
                     title = "output" if node.place else tensor.name
                     links[Link(here, add(Box("port", title, "", frame), tensor))] = None
                 elif tensor.name:
                     sources[tensor.name] = here
-    return Figure(tuple(boxes), tuple(links), frames), meanings
+    shared = tuple(index for index, box in enumerate(boxes) if frames and box.frame is None)
+    return Figure(tuple(boxes), tuple(links), frames, between=shared), meanings
+
+
+def _link_kind(tensor: Tensor, between_loops: bool) -> LinkKind:
+    if tensor.role == "weight":
+        return "weight"
+    by_head = tensor.is_float and len(tensor.shape or ()) == 4
+    return "cache" if by_head and (between_loops or tensor.role == "input") else "flow"
 
 
 def _entry(tensor: Tensor, reader: Node, model_width: int) -> Box | None:
     """The box for what comes from outside. Masks, angles and constants would only be clutter."""
     if tensor.role == "weight":
         shape = " × ".join(map(str, tensor.shape or ()))
-        return Box("weight", name_in_block(tensor), f"{tensor.dtype}  {shape}")
+        # A target may fuse the next block's first norm into this block's last sum.
+        ahead = reader.place and block_of(tensor) == reader.place.block + 1
+        title = f"next {name_in_block(tensor)}" if ahead else name_in_block(tensor)
+        return Box("weight", title, f"{tensor.dtype}  {shape}")
     if tensor.role == "input":
         if tensor.is_float:
             return Box("cache", f"past {name_in_block(tensor)}", tensor.dtype)

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
+from lowering.passes.weights import WeightTensor
+
 Role = Literal["weight", "constant", "input", "computed"]
 Attribute = int | float | str
 
@@ -78,7 +80,7 @@ def snapshot(model: ir.Model, name: str, summary: str) -> Step:
 
     nodes = (
         Node(
-            node.name or "",
+            node.name or f"maker of {node.outputs[0].name}",
             node.op_type,
             node.domain,
             _place(node),
@@ -104,6 +106,8 @@ def _tensor(value: ir.Value) -> Tensor:
     elif stored is not None:
         role = "weight" if "." in name else "constant"  # a weight is named module.part
     dimensions = None if shape is None else tuple(map(_dimension, shape.dims))
+    if isinstance(stored, WeightTensor) and (codes := stored.weight.quantization):
+        return Tensor(name, role, f"{codes.layout.bits}-bit", dimensions, stored.weight.nbytes)
     kind = "?" if dtype is None else _TYPE_NAMES[dtype]
     return Tensor(name, role, kind, dimensions, 0 if stored is None else stored.nbytes)
 

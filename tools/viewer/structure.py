@@ -10,7 +10,7 @@ import networkx as nx
 
 from lowering.tools.viewer.snapshot import Node, Place, Step, Tensor
 
-_BLOCK_NUMBER = re.compile(r"^(blocks|past_key_values|present)\.\d+\.")
+_BLOCK_NUMBER = re.compile(r"^(?:blocks|past_key_values|present)\.(\d+)\.")
 
 
 def data_flow(step: Step) -> nx.MultiDiGraph[str]:
@@ -49,6 +49,11 @@ def _signature(nodes: list[Node]) -> Hashable:
         (node.op, node.attributes, *[(made.get(t.name), t.dtype, t.shape) for t in node.inputs])
         for node in nodes
     )
+
+
+def block_of(weight: Tensor) -> int | None:
+    found = _BLOCK_NUMBER.match(weight.name)
+    return int(found[1]) if found else None
 
 
 def name_in_block(tensor: Tensor) -> str:

@@ -1,4 +1,4 @@
-"""What is drawn: a config, a checkpoint or an export, taken through the passes. No weight is read."""
+"""What is drawn: a config, checkpoint or export, taken through the passes. No weight is read."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from typing import cast
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from lowering import readers
 from lowering.builder import build_graph
@@ -73,6 +73,8 @@ def _checkpoint(source: str, target: TargetName, precision: Precision) -> Subjec
         f"Drawn as if {config.names.get(field, field)} were {'unset' if new is None else new}."
         for field, new in stand_ins.items()
     )
+    if config.faults:
+        notes += ("Settings that are not supported are left out of the picture.",)
     title = _title(Path(source))
     return Subject(
         title, spec, target, precision, tuple(steps), tuple(faults), notes, frozenset(stand_ins)
@@ -98,8 +100,15 @@ def _read_model(path: Path) -> ir.Model:
     try:
         proto = onnx.load(path, load_external_data=False)
         # Inlined bodies carry no shapes. Our own ops' are all in the file.
-        model = ir.from_proto(proto if proto.functions else onnx.shape_inference.infer_shapes(proto))
-    except (OSError, DecodeError, ir.serde.SerdeError, onnx.shape_inference.InferenceError) as error:
+        model = ir.from_proto(
+            proto if proto.functions else onnx.shape_inference.infer_shapes(proto)
+        )
+    except (
+        OSError,
+        DecodeError,
+        ir.serde.SerdeError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
         raise LoweringError(f"{path} is damaged: {error}") from None
     if not model.graph.num_nodes():
         raise LoweringError(f"{path} is damaged: it holds no graph")
@@ -114,7 +123,8 @@ def _passes(
     for name in stages(model, TARGETS[target], precision):
         # A pass lives in the module of its name, which opens by saying what it does.
         module = sys.modules.get(f"lowering.passes.{name}")
-        yield snapshot(model, name, (module and module.__doc__ or "").partition("\n")[0])
+        summary = (module.__doc__ or "") if module else ""
+        yield snapshot(model, name, summary.partition("\n")[0])
 
 
 def _title(path: Path) -> str:

@@ -8,8 +8,8 @@ from lowering.tools.viewer.wording import count, operations, size_of
 
 def facts(subject: Subject) -> dict[str, str]:
     """Totals that would rest on a stand-in are left out."""
-    spec, nodes = subject.spec, subject.steps[-1].nodes
-    known = {
+    spec, built, lowered = subject.spec, subject.steps[0], subject.steps[-1]
+    known: dict[str, str] = {
         "architecture": spec.architecture,
         "target": subject.target,
         "precision": subject.precision,
@@ -19,6 +19,6 @@ def facts(subject: Subject) -> dict[str, str]:
     return known | {
         "context": f"{spec.maximum_context:,}",
         "parameters": count(spec.parameter_count()),
-        "weights": size_of(weights_of(nodes)),
-        "operations per token": operations(total(costs(nodes))),
+        "weights": size_of(weights_of(lowered.nodes)),
+        "operations per token": operations(total(costs(built.nodes))),
     }

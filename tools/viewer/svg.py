@@ -10,7 +10,7 @@ from lowering.tools.viewer.figure import Box, Figure, Frame
 from lowering.tools.viewer.layout import Rectangle, Route, lay_out
 from lowering.tools.viewer.wording import printable
 
-_MARGIN, _LINE, _LETTER, _NARROWEST = 32, 19, 6.6, 640
+_MARGIN, _LINE, _LETTER, _NARROWEST = 32, 19, 6.6, 760
 _STACK_OFFSET = 5
 
 Caption = tuple[str, str]
@@ -40,7 +40,9 @@ def standalone_svg(figure: Figure, captions: Sequence[Caption]) -> str:
     _rectangle(root, Rectangle(0, 0, width, top + height), "paper", 12)
     for index, (style, line) in enumerate(lines):
         _text(root, line, f"caption {style}", _MARGIN, _MARGIN + index * _LINE)
-    SubElement(root, "g", transform=f"translate({(width - drawn_width) / 2:g} {top})").append(drawing)
+    SubElement(root, "g", transform=f"translate({(width - drawn_width) / 2:g} {top})").append(
+        drawing
+    )
     return tostring(root, "unicode")
 
 
@@ -75,8 +77,8 @@ def _frame(group: Element, frame: Frame, area: Rectangle) -> None:
 def _heading(parent: Element, frame: Frame, area: Rectangle) -> None:
     _text(parent, frame.title, "heading", area.x + 4, area.y - 10)
     if frame.detail:
-        width = len(frame.detail) * 8 + 14
-        badge = Rectangle(area.x + area.width - width - 8, area.y - 11, width, 22)
+        width = len(frame.detail) * 7 + 16
+        badge = Rectangle(area.x + area.width - width + 14, area.y - 11, width, 22)
         _rectangle(parent, badge, "badge", 11)
         _text(parent, frame.detail, "count", badge.x + width / 2, area.y)
 

@@ -34,7 +34,7 @@ class _Table(dict[_Item, int], Generic[_Item]):
 
 
 def page(subject: Subject) -> str:
-    template = jinja2.Template(page_file("page.html"), autoescape=True)
+    template: jinja2.Template = jinja2.Template(page_file("page.html"), autoescape=True)
     data = json.dumps(_data(subject), separators=(",", ":"))
     return template.render(
         title=printable(subject.title),

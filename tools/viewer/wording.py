@@ -1,5 +1,7 @@
 """Numbers and names, as the pictures spell them."""
 
+# ruff: noqa: RUF001, RUF002 - the pictures are set with real signs and dashes
+
 from collections.abc import Iterable
 from itertools import groupby
 

@@ -35,12 +35,12 @@ function operations(members) {
   if (!costs.length) return "not counted";
   const [fixed, growing] = [0, 1].map((term) => sum(costs.map((cost) => cost[term])));
   const terms = [fixed || !growing ? grouped(fixed) : "", growing ? `${grouped(growing)} × context` : ""];
-  return terms.filter(Boolean).join(" + ");
+  return (costs.length < members.length ? "at least " : "") + terms.filter(Boolean).join(" + ");
 }
 
 function kernel(node) {
-  if (!node.own) return "no, the runtime's op";
-  return node.own.kernels.length ? `yes (${node.own.kernels.join(", ")})` : "no, its body runs";
+  if (!node.own) return "no, a stock op";
+  return node.own.kernels.length ? `yes (${node.own.kernels.join(", ")})` : "no, its body";
 }
 
 function modelPanel() {

@@ -1,0 +1,41 @@
+import pytest
+
+import lowering
+from lowering.targets import TARGETS
+from lowering.tools.viewer.cost import Cost, costs, total
+from lowering.tools.viewer.snapshot import Node, Tensor
+from lowering.tools.viewer.subject import open_subject
+
+WIDTH, KEYS, HIDDEN, VOCABULARY, BLOCKS, WINDOW = 64, 32, 96, 50, 3, 8
+MATRICES = 2 * BLOCKS * WIDTH * (2 * WIDTH + 2 * KEYS + 3 * HIDDEN) + VOCABULARY * WIDTH
+PRODUCTS = ("Linear", "Gemm", "MatMul", "MatMulNBits")
+
+
+def product_operations(step):
+    pairs = zip(step.nodes, costs(step.nodes), strict=True)
+    return sum(cost.fixed for node, cost in pairs if node.op.endswith(PRODUCTS))
+
+
+@pytest.mark.parametrize("precision", ["keep", "int8"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_step_counts_two_operations_for_each_weight_in_each_loop(config, target, precision):
+    steps = open_subject(config(), target, precision).steps
+    assert {product_operations(step) for step in steps} == {2 * MATRICES}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_export_counts_the_same_products(config, tmp_path, target):
+    folder = lowering.export(config(), tmp_path / "export", target, random_weights=0)
+    assert product_operations(open_subject(str(folder)).steps[-1]) == 2 * MATRICES
+
+
+def test_attention_grows_with_the_context_unless_it_has_a_window(config):
+    attentions = [node for node in open_subject(config()).steps[-1].nodes if node.is_attention]
+    assert total(costs(attentions)) == Cost(BLOCKS * 4 * WIDTH * WINDOW, 2 * BLOCKS * 4 * WIDTH)
+
+
+def test_an_unknown_op_is_counted_only_if_it_reads_a_matrix():
+    x, y = (Tensor(f"x{n}", "computed", "float32", ("batch", "tokens", n), 0) for n in (8, 5))
+    codes = Tensor("layer.weight", "weight", "uint8", (5, 4), 20)
+    nodes = [Node("n", "Novel", "other", None, inputs, (y,), ()) for inputs in ((x, codes), (x,))]
+    assert costs(nodes) == [Cost(2 * 5 * 8), None]
