@@ -9,7 +9,8 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import pytest
 from huggingface_hub import constants
-from readers.tiny import INDEX, arrays, refusal, spec_of, write_shards
+from readers.gguf.writing import converted, write_file, write_parts
+from readers.tiny import CONFIG, INDEX, arrays, refusal, spec_of, write_shards
 
 from lowering.readers import read
 from lowering.validation import validated_spec
@@ -148,3 +149,59 @@ def test_pickled_weights_are_not_downloaded(hub):
 def test_a_model_that_the_hub_withholds_is_refused(hub, error, reason):
     hub.error = error
     assert refusal(MODEL).startswith(f"{MODEL}: {reason}")
+
+
+PARTS = [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.fixture
+def gguf_hub(hub, tensors, tmp_path_factory):
+    folder, contents = tmp_path_factory.mktemp("gguf"), converted(CONFIG, tensors)
+    whole = write_file(folder / "tiny.gguf", *contents).read_bytes()
+    parts = [part.read_bytes() for part in write_parts(folder, *contents, count=2)]
+    unwanted = ["tiny-BF16.gguf", "mmproj-F16.gguf", "tiny-Q4_K_M.gguf", "config.json"]
+    files = {
+        "tiny.F16.gguf": whole,
+        "tiny-q4_k.gguf": whole,
+        **dict(zip(PARTS, parts, strict=True)),
+    }
+    hub.commit(files | dict.fromkeys(unwanted, b"unwanted"))
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("ending", "needed"),
+    [
+        ("/tiny.F16.gguf", ["tiny.F16.gguf"]),
+        (":F16", ["tiny.F16.gguf"]),
+        (":Q4_K", ["tiny-q4_k.gguf"]),
+        (":q8_0", PARTS),
+        (f"/{PARTS[1]}", PARTS),
+    ],
+)
+def test_of_many_ggufs_only_the_named_one_downloads(
+    gguf_hub, published, monkeypatch, ending, needed
+):
+    np.testing.assert_equal(arrays(MODEL + ending), arrays(published))
+    assert sorted(gguf_hub.downloads) == needed
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    np.testing.assert_equal(arrays(MODEL + ending), arrays(published))
+
+
+@pytest.mark.parametrize(
+    ("ending", "fault"),
+    [
+        ("", "holds 5 GGUF models; name one of these:"),
+        (":Q6_K", f"holds no GGUF model tagged Q6_K; name one of these:\n  {MODEL}/{PARTS[0]}"),
+        (":tiny", "holds 5 GGUF models tagged tiny"),
+        ("/other.gguf", "other.gguf is missing"),
+    ],
+)
+def test_a_name_that_is_not_one_gguf_downloads_nothing(gguf_hub, ending, fault):
+    assert refusal(MODEL + ending).startswith(f"{MODEL}: {fault}")
+    assert gguf_hub.downloads == []
+
+
+def test_a_repository_of_one_gguf_needs_no_tag(gguf_hub, published):
+    gguf_hub.commit({name: gguf_hub.commits["main"][name] for name in ["config.json", *PARTS]})
+    np.testing.assert_equal(arrays(MODEL), arrays(published))

@@ -5,26 +5,33 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from readers.tiny import CONFIG, arrays, refusal, spec_of
+from readers.running import exported
+from readers.tiny import CONFIG, refusal, spec_of
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from lowering.readers import read
 
 
-def test_a_folder_of_links_with_an_awkward_name_is_read(checkpoint):
+def test_a_folder_of_links_with_an_awkward_name_exports_as_real_files(checkpoint):
     folder = checkpoint()
+    (folder / "tokenizer.json").write_text(Tokenizer(BPE({"a": 0, "b": 1}, [])).to_str())
+    expected = exported(folder, folder).logits([[1, 0]])
     links = folder / "mon modèle [1]"
     links.mkdir()
-    for name in ("config.json", "model.safetensors"):
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
         (links / name).symlink_to(folder / name)
-    np.testing.assert_equal(arrays(str(links)), arrays(folder))
+    session = exported(str(links), links)
+    np.testing.assert_array_equal(session.logits([session.tokenizer.encode("ba")]), expected)
+    assert not any(path.is_symlink() for path in (links / "export").iterdir())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_is_read(config_file, encoding):
-    path = config_file()
-    plain = spec_of(path)
-    path.write_text(json.dumps(CONFIG, indent=2), encoding, newline="\r\n")
-    assert spec_of(path) == plain
+def test_a_config_saved_on_windows_exports(checkpoint, encoding):
+    folder = checkpoint()
+    plain = spec_of(folder)
+    (folder / "config.json").write_text(json.dumps(CONFIG, indent=2), encoding, newline="\r\n")
+    assert exported(folder, folder).spec == plain
 
 
 @pytest.mark.parametrize(
@@ -59,19 +66,17 @@ def test_an_unknown_key_in_a_spec_is_refused_with_a_guess(config_file):
     assert "sliding_windw is not a field of the Spec; did you mean sliding_window?" in refusal(path)
 
 
-@pytest.mark.parametrize("path", ["./a/b", "../a", "/a/b", "a/b/c", "a", "a/b.gguf", "a/b.json"])
+@pytest.mark.parametrize(
+    "path", ["./a/b", "../a", "/a/b", "a/b/c", "a", "a/b.gguf", "a/b.json", "a/b/../c.gguf"]
+)
 def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
     assert refusal(path) == f"{path}: no such file or folder"
 
 
-@pytest.mark.parametrize(
-    ("name", "fault"),
-    [("model.gguf", "GGUF files are not supported"), ("model.safetensors", "whole folder")],
-)
-def test_a_weights_file_without_a_config_is_refused(tmp_path, name, fault):
-    (tmp_path / name).touch()
-    assert fault in refusal(tmp_path / name)
+def test_a_weights_file_without_a_config_is_refused(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    assert "whole folder" in refusal(tmp_path / "model.safetensors")
     assert "holds no spec.json or config.json or params.json" in refusal(tmp_path)
 
 

@@ -80,7 +80,7 @@ def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
 
 def test_handling_text_does_not_load_the_compiler():
     program = (
-        "import sys, lowering.text.tokenizer, lowering.text.chat, lowering.sampling;"
+        "import sys, lowering.text.tokenizer, lowering.text.chat, lowering.runtime.sampling;"
         "assert not {'onnx', 'onnx_ir', 'onnxscript', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,196 @@
+import json
+
+import pytest
+from gguf import TokenType
+from sentencepiece import SentencePieceProcessor
+from transformers import TokenizersBackend
+
+from lowering import LoweringError
+from lowering.readers.gguf.pre_tokenizers import RULES
+from lowering.readers.gguf.text import read_text_files
+from lowering.text.chat import load_chat_template
+from lowering.text.collect import collect_text_files
+from lowering.text.tokenizer import load_tokenizer
+
+CHATML = ["<|im_start|>", "<|im_end|>"]
+TINY = {
+    "model": "gpt2",
+    "pre": "gpt-2",
+    "tokens": ["a", "b", "c", "ab", "abc", "Ã", "©", "e", "Ì", "ģ", "<s>", "<think>", "[PAD12]"],
+    "token_type": [TokenType.NORMAL] * 10
+    + [TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED],
+    "merges": ["a b"],
+    "bos_token_id": 10,
+}
+
+
+def text_files(vocabulary, template=""):
+    metadata = {f"tokenizer.ggml.{key}": one for key, one in vocabulary.items() if one is not ...}
+    return read_text_files("model.gguf", metadata | {"tokenizer.chat_template": template})
+
+
+@pytest.fixture
+def written(tmp_path):
+    def write(vocabulary, template=""):
+        (folder := tmp_path / "export").mkdir(exist_ok=True)
+        for name, content in text_files(vocabulary, template).files.items():
+            (folder / name).write_bytes(content)
+        return folder
+
+    return write
+
+
+def from_sentencepiece(folder):
+    """As the converter has it: every special added token is a control token, even <unk>."""
+    model = SentencePieceProcessor(str(folder / "tokenizer.model"))
+    pieces = range(3, len(model))
+    types = [TokenType.BYTE if model.IsByte(token) else TokenType.NORMAL for token in pieces]
+    return {
+        "model": "llama",
+        "tokens": [*map(model.IdToPiece, range(len(model))), *CHATML, "[PAD322]"],
+        "scores": [*map(model.GetScore, range(len(model))), -1e3, -1e3, -1e4],
+        "token_type": [TokenType.CONTROL] * 3
+        + types
+        + [TokenType.CONTROL] * 2
+        + [TokenType.UNUSED],
+    }
+
+
+def test_a_published_byte_level_vocabulary_gives_the_publishers_ids(
+    published_smollm, written, random_texts
+):
+    theirs = TokenizersBackend.from_pretrained(published_smollm)
+    model = json.loads((published_smollm / "tokenizer.json").read_bytes())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    vocabulary = {"model": "gpt2", "pre": "smollm", "tokens": tokens, "merges": model["merges"]}
+    vocabulary["token_type"] = [TokenType.CONTROL] * 17 + [TokenType.NORMAL] * (len(tokens) - 17)
+    folder = written(vocabulary | {"bos_token_id": 1, "eos_token_id": 2}, theirs.chat_template)
+
+    ours, reloaded = load_tokenizer(folder), TokenizersBackend.from_pretrained(folder)
+
+    for text in random_texts(*CHATML):
+        assert ours.encode(text) == theirs.encode(text) == reloaded.encode(text)
+        assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text), True)
+    messages = [{"role": "user", "content": "Hello"}]
+    expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert ours.encode(load_chat_template(folder).render(messages)) == expected
+
+
+@pytest.mark.parametrize(
+    ("metadata", "settings"),
+    [
+        ({}, {}),
+        ({"add_bos_token": False, "add_eos_token": True},) * 2,
+        ({"add_space_prefix": False}, {"dummy_prefix": False}),
+        ({"metaspace.prepend_scheme": "first"}, {"legacy": False}),
+    ],
+)
+def test_a_sentencepiece_vocabulary_gives_the_ids_of_its_model(
+    sentencepiece_folder, written, random_texts, metadata, settings
+):
+    folder = sentencepiece_folder(**settings)
+    theirs = load_tokenizer(folder)
+    ours = load_tokenizer(written(from_sentencepiece(folder) | metadata))
+    for text in random_texts("<s>", *CHATML):
+        assert (ids := ours.encode(text)) == theirs.encode(text)
+        assert ours.decode([*ids, 322]) == theirs.decode(ids)
+
+
+def test_tokens_without_scores_merge_by_id_with_a_warning(
+    sentencepiece_folder, written, random_texts
+):
+    folder = sentencepiece_folder()
+    with pytest.warns(UserWarning, match="scores does not rank the tokens"):
+        ours = load_tokenizer(written(from_sentencepiece(folder) | {"scores": [-1e3] * 323}))
+    theirs = load_tokenizer(folder)
+    assert list(map(ours.encode, random_texts())) == list(map(theirs.encode, random_texts()))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpt-2", "It|'|S| 12345| camelCase|(|x|)!/|\n|\n|/"),
+        ("smollm", "It|'|S| |1|2|3|4|5| camelCase|(|x|)!/|\n|\n|/"),
+        ("llama-bpe", "It|'S| |123|45| camelCase|(x|)!/\n\n|/"),
+        ("qwen2", "It|'S| |1|2|3|4|5| camelCase|(x|)!/\n\n|/"),
+        ("tekken", "It|'S| |1|2|3|4|5| camel|Case|(x|)!/\n\n/"),
+        ("default", "It|'|S| |123|45| camelCase|(|x|)!/|\n\n|/"),
+    ],
+)
+def test_each_pre_tokenizer_cuts_words_its_own_way(name, words):
+    text = words.replace("|", "")
+    cut = RULES[name].pre_tokenizer().pre_tokenize_str(text)
+    assert "|".join(text[start:stop] for _, (start, stop) in cut) == words
+
+
+@pytest.mark.parametrize(
+    ("changes", "text", "ids"),
+    [
+        ({}, "abc<think><s>", [3, 2, 11, 10]),
+        ({"pre": "llama-bpe"}, "abc", [10, 4]),
+        ({"pre": "llama-bpe"}, "<s>a", [10, 0]),
+        ({"pre": "tekken", "add_bos_token": False}, "abc", [4]),
+        ({"add_bos_token": True, "add_eos_token": True, "eos_token_id": 11}, "a", [10, 0, 11]),
+        ({}, "e\N{COMBINING ACUTE ACCENT}", [7, 8, 9]),
+        ({"pre": "qwen2"}, "e\N{COMBINING ACUTE ACCENT}", [5, 6]),
+        ({"padding_token_id": 0, "unknown_token_id": 2**32 - 1}, "ab", [3]),
+    ],
+)
+def test_the_metadata_decides_bos_merging_and_normalizing(written, changes, text, ids):
+    assert load_tokenizer(written(TINY | changes)).encode(text) == ids
+
+
+def test_control_tokens_and_padding_give_no_text(written):
+    assert load_tokenizer(written(TINY)).decode([10, 0, 11, 12]) == "a<think>"
+
+
+def test_end_tokens_come_from_the_keys_and_from_known_control_tokens(written):
+    tokens = [*TINY["tokens"][:9], "</s>", "<|im_end|>", "x", "y"]
+    vocabulary = TINY | {"tokens": tokens, "eos_token_id": 11, "eot_token_id": 1, "eom_token_id": 2}
+    assert text_files(vocabulary).end_tokens == (1, 2, 10, 11)
+    assert collect_text_files(written(vocabulary)).end_tokens == (1, 2, 10, 11)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"pre": "falcon"}, r"tokenizer\.ggml\.pre \('falcon'\)"),
+        ({"model": "t5"}, r"tokenizer\.ggml\.model \('t5'\)"),
+        ({"normalizer.lowercase": True}, r"tokenizer\.ggml\.normalizer\.lowercase"),
+    ],
+)
+def test_an_unknown_kind_of_tokenizer_gives_a_warning_and_no_ids(written, changes, cause):
+    with pytest.warns(UserWarning, match=f"{cause} is not supported"):
+        folder = written(TINY | changes)
+    with pytest.raises(LoweringError, match="takes token ids, not text"):
+        load_tokenizer(folder)
+
+
+@pytest.mark.parametrize("name", [..., "default"])
+def test_a_file_that_names_no_pre_tokenizer_is_warned_of(written, name):
+    with pytest.warns(UserWarning, match="may get other ids than the publisher's"):
+        assert load_tokenizer(written(TINY | {"pre": name})).encode("abc") == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "fault"),
+    [
+        ({"merges": ...}, "merges is missing"),
+        ({"merges": ["abc abc"]}, "merges has 'abc abc', which does not join"),
+        ({"merges": ["ab"]}, "merges has 'ab ', which does not join"),
+        ({"token_type": [1]}, "token_type has 1 entries for 13 tokens"),
+        ({"eos_token_id": 13}, "eos_token_id (13) is not one of the 13 tokens"),
+        ({"tokens": ["a"] * 13}, "tokens has 'a' 13 times"),
+        ({"tokens": 5}, "tokens: Input should be a valid list"),
+        ({"model": "llama", "scores": [*range(13)], "token_type": [6] * 13}, "tokens: cannot be"),
+    ],
+)
+def test_a_broken_vocabulary_is_refused_by_key(changes, fault):
+    with pytest.raises(LoweringError) as refused:
+        text_files(TINY | changes)
+    assert str(refused.value).startswith(f"model.gguf: tokenizer.ggml.{fault}")
+
+
+def test_a_broken_chat_template_is_refused_by_key():
+    with pytest.raises(LoweringError, match=r"model\.gguf: tokenizer\.chat_template: "):
+        text_files(TINY, "{% if")
