@@ -13,22 +13,21 @@ from lowering.passes.quantize_groups import Floats
 
 _SAMPLED_ROWS = 16
 _TINY = 1e-5  # the scales of smaller weights would be a few steps of float16's smallest
-_TOO_UNEVEN = {4: 12, 8: 64}
-"""A column this many times its neighbours leaves them about two bits."""
+_MOST_UNEVEN = {4: 12, 5: 24, 8: 64}  # by bits; a column past this takes its neighbours' range
 
 
 def choose_layout(matrix: ir.Value, bits: Literal[4, 8], every_layout: bool) -> Layout | None:
     """None if no layout can hold the matrix."""
-    width = weight_of(matrix).shape[1]
-    if width % 32:
+    if weight_of(matrix).shape[1] % 32:
         return None
+    wanted = _int4_layout(matrix, every_layout) if bits == 4 else Layout(8)
     unevenness = _unevenness(matrix)
-    if unevenness > _TOO_UNEVEN[8]:
-        return None
-    if bits == 8 or unevenness > _TOO_UNEVEN[4]:
-        return Layout(8)
+    fitting = (layout for layout in (wanted, Layout(8)) if unevenness <= _MOST_UNEVEN[layout.bits])
+    return next(fitting, None)
 
-    role = str(matrix.name).split(".")[-2]
+
+def _int4_layout(matrix: ir.Value, every_layout: bool) -> Layout:
+    role, width = str(matrix.name).split(".")[-2], weight_of(matrix).shape[1]
     # For each byte, errors in these two move the logits several times more than any others'.
     sensitive = role == "value" or _gives_logits(matrix)
     if not every_layout:
@@ -39,9 +38,9 @@ def choose_layout(matrix: ir.Value, bits: Literal[4, 8], every_layout: bool) -> 
     if sensitive:
         return Layout(5, span, offsets=True)
     # An offset lets a group hold one dominant channel exactly. It costs half a bit at span 32.
-    worthwhile = span > 32 or _in_last_blocks(matrix)
-    offsets = role in ("key", "down", "token_embedding") or (role in ("query", "up") and worthwhile)
-    return Layout(4, span, offsets)
+    if role in ("query", "up"):
+        return Layout(4, span, offsets=span > 32 or _in_last_blocks(matrix))
+    return Layout(4, span, offsets=role not in ("output", "gate"))
 
 
 def _gives_logits(matrix: ir.Value) -> bool:
@@ -50,7 +49,7 @@ def _gives_logits(matrix: ir.Value) -> bool:
 
 
 def _in_last_blocks(matrix: ir.Value) -> bool:
-    """The last two blocks cancel the residual stream's largest channels, which takes precision."""
+    """The inputs of the last two blocks have the most dominant channels."""
     assert matrix.graph is not None
     _, block, rest = str(matrix.name).split(".", 2)
     return f"blocks.{int(block) + 2}.{rest}" not in matrix.graph.initializers
@@ -77,5 +76,6 @@ def _input_scales(matrix: ir.Value) -> Floats:
     for node in matrix.consumers():
         producer = node.inputs[0] and node.inputs[0].producer()
         if producer and producer.op_type == RMS_NORM.name:
-            return np.abs(weight_of(producer.inputs[1]).whole())
+            scales: Floats = np.abs(weight_of(producer.inputs[1]).whole())
+            return scales
     return np.ones(1, np.float32)

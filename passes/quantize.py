@@ -15,6 +15,8 @@ from lowering.passes.weights import FLOAT16, FLOAT32, Quantization, Weight, all_
 _STEP_ELEMENTS = 1 << 17  # the search's arrays stay in cache, and Python's overhead is small
 _LARGEST_MULTIPLIER = 127
 
+_Rounding = Callable[[Floats], Floats]
+
 
 def quantize(weight: Weight, layout: Layout, importance: Callable[[], Floats], name: str) -> Weight:
     """`importance` gives each column's weight in the squared error. It is asked only with rows."""
@@ -58,14 +60,14 @@ def _quantize_groups(values: Floats, shares: Floats, layout: Layout) -> tuple[ND
     """-> codes [groups, place], scales [spans, terms], multipliers [groups, terms]"""
     if layout.offsets:
         fitted, mean, mean_code = fit_scales_and_anchors(values, shares, layout.bits)
-        scale = _Term(fitted, layout)
+        scale = _Term(fitted, layout, _covering)
         # Fitted to the scale as it is stored, the offset makes up for that scale's rounding.
-        offset = _Term(mean - scale.values * mean_code, layout)
+        offset = _Term(mean - scale.values * mean_code, layout, np.rint)
         terms = [scale, offset]
         codes = values - offset.values
         codes *= inverse(scale.values)
     else:
-        scale = _Term(fit_scales(values, shares, layout.bits), layout)
+        scale = _Term(fit_scales(values, shares, layout.bits), layout, _covering)
         terms = [scale]
         codes = values * inverse(scale.values)
         codes += 1 << layout.bits - 1
@@ -80,22 +82,27 @@ def _quantize_groups(values: Floats, shares: Floats, layout: Layout) -> tuple[ND
 class _Term:
     """The groups' scales or offsets as a layout stores them, and the `values` that result."""
 
-    def __init__(self, wanted: Floats, layout: Layout) -> None:
+    def __init__(self, wanted: Floats, layout: Layout, rounding: _Rounding) -> None:
         if layout.multiplied:
             by_span = np.ascontiguousarray(wanted.reshape(-1, layout.span // layout.group).T)
-            self.scales = _to_float16(np.abs(by_span).max(axis=0) / _LARGEST_MULTIPLIER)
+            self.scales = _to_float16(np.abs(by_span).max(axis=0) / _LARGEST_MULTIPLIER, np.ceil)
             units = self.scales.astype(FLOAT32).repeat(len(by_span))
-            self.multipliers = np.rint(wanted * inverse(units))
+            self.multipliers = rounding(wanted * inverse(units))
             self.values = units * self.multipliers
         else:
-            self.scales = _to_float16(wanted)
+            self.scales = _to_float16(wanted, rounding)
             self.multipliers = np.ones_like(wanted)
             self.values = self.scales.astype(FLOAT32)
 
 
-def _to_float16(values: Floats) -> NDArray[np.float16]:
-    """Subnormals are coarse, so they round away from zero, and still cover their groups."""
+def _to_float16(values: Floats, rounding: _Rounding) -> NDArray[np.float16]:
+    """Subnormals are whole numbers of the smallest one, and `rounding` picks that number."""
     info = np.finfo(FLOAT16)
-    unit, sizes = float(info.smallest_subnormal), np.abs(values)
-    covering = np.copysign(np.ceil(sizes / unit) * unit, values)
-    return np.where(sizes < float(info.smallest_normal), covering, values).astype(FLOAT16)
+    unit, subnormal = float(info.smallest_subnormal), np.abs(values) < float(info.smallest_normal)
+    return np.where(subnormal, rounding(values / unit) * unit, values).astype(FLOAT16)
+
+
+def _covering(counts: Floats) -> Floats:
+    """Round scales. A small count rounds away from zero, or its group's peaks would be cut off."""
+    sizes = np.abs(counts)
+    return np.copysign(np.where(sizes < 32, np.ceil(sizes), np.rint(sizes)), counts)

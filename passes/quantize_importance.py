@@ -6,7 +6,7 @@ Matrices stream through that run a few rows at a time, and every other node runs
 """
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +19,7 @@ from lowering.ops.catalog import embed_bodies
 from lowering.ops.linear import EMBEDDING, LINEAR
 from lowering.ops.record import IR_VERSION, OPSET_IMPORTS
 from lowering.passes.editing import nodes_of, weight_of
+from lowering.passes.errors import LoweringError
 from lowering.passes.quantize_groups import Floats
 from lowering.passes.weights import FLOAT32
 
@@ -31,24 +32,34 @@ class Importance:
     """The graph runs only as far as the matrices asked for so far. Threads may share this."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        self._products = Counter(map(_matrix_name, nodes_of(graph, LINEAR)))
-        self._energies: dict[str, list[NDArray[np.float64]]] = {}
         self._run = _product_inputs(graph.clone())  # later passes edit the graph
+        self._products = Counter(map(_matrix_name, nodes_of(graph, LINEAR)))
+        self._energies: defaultdict[str, list[Floats]] = defaultdict(list)
+        self._refusal: LoweringError | None = None
         self._lock = threading.Lock()
-        self._known: dict[str, Floats] = {}
 
     def of(self, matrix: str, width: int) -> Floats:
         """The mean square of each channel that the matrix multiplies, relative to the median."""
-        with self._lock, np.errstate(all="ignore"):
-            if matrix not in self._known:
-                while len(self._energies.get(matrix, ())) < self._products[matrix]:
-                    name, x = next(self._run)
-                    energy = np.square(x, dtype=np.float64).sum(axis=(0, 1))
-                    self._energies.setdefault(name, []).append(energy / np.median(energy))
-                energies = self._energies.pop(matrix, [np.ones(width)])
-                relative = np.nan_to_num(np.mean(energies, axis=0), nan=1).clip(0, _CEILING)
-                self._known[matrix] = (relative + _FLOOR).astype(FLOAT32)
-            return self._known[matrix]
+        with self._lock:
+            energies = self._energies[matrix]
+            while len(energies) < self._products[matrix]:
+                self._advance()
+        # A table that is only looked up has no product, and its columns matter alike.
+        return np.mean(energies, axis=0) + _FLOOR if energies else np.ones(width, FLOAT32)
+
+    def _advance(self) -> None:
+        """A weight that its reader refuses ends the run, and every thread gets that refusal."""
+        if self._refusal:
+            raise self._refusal
+        with np.errstate(all="ignore"):
+            try:
+                matrix, x = next(self._run)
+            except LoweringError as refusal:
+                self._refusal = refusal
+                raise
+            energy = np.square(x, dtype=np.float64).sum(axis=(0, 1))
+            relative = np.nan_to_num(energy / np.median(energy), nan=1).clip(0, _CEILING)
+        self._energies[matrix].append(relative.astype(FLOAT32))
 
 
 def _matrix_name(product: ir.Node) -> str:
@@ -60,7 +71,7 @@ def _product_inputs(graph: ir.Graph) -> Iterator[tuple[str, NDArray[Any]]]:
     """Run the graph, giving each product's matrix and input before computing it."""
     (embedding,) = nodes_of(graph, EMBEDDING)
     feeds = _feeds(weight_of(embedding.inputs[1]).shape[0])
-    live = {value: feeds[str(value.name)] for value in graph.inputs}
+    live: dict[ir.Value, NDArray[Any]] = {value: feeds[str(value.name)] for value in graph.inputs}
     readers = Counter(value for node in graph for value in node.inputs)
     sessions: dict[str, onnxruntime.InferenceSession] = {}
 

@@ -1,0 +1,187 @@
+"""How far each precision is from float32 transformers, beside llama.cpp on the same tokens."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+import lowering
+from lowering.manifest import WEIGHTS_FILE
+from lowering.passes.choices import Precision
+
+TEXT = '''The ferry to the island runs twice a day in summer, and only when the weather allows in
+winter. Most of its passengers are people who work on the mainland, and they have long since stopped
+looking at the view. When the old engine failed last March, the council found that nobody had made
+its parts for thirty years. A retired machinist offered to turn a new shaft in his garage, and for
+six weeks the children went to school in a fishing boat. Afterwards the harbour master decided to
+keep a proper record of every crossing, so that the next repair could be planned before it was
+needed. She asked her nephew to write a small program that would tell her how many hours the engine
+had run in each month, and which days had been lost to storms.
+
+```python
+import csv
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import date
+
+
+@dataclass(frozen=True)
+class Crossing:
+    day: date
+    minutes: int
+    cancelled: bool
+
+
+def read_crossings(path: str) -> list[Crossing]:
+    """Read the log, skipping rows that have no date."""
+    with open(path, newline="") as file:
+        return [
+            Crossing(date.fromisoformat(row["day"]), int(row["minutes"]), row["status"] != "ok")
+            for row in csv.DictReader(file)
+            if row["day"]
+        ]
+
+
+def hours_by_month(crossings: list[Crossing]) -> dict[tuple[int, int], float]:
+    totals = defaultdict(float)
+    for crossing in crossings:
+        if not crossing.cancelled:
+            totals[crossing.day.year, crossing.day.month] += crossing.minutes / 60
+    return dict(sorted(totals.items()))
+```
+'''
+
+CHAT = """<|im_start|>user
+Why does bread dough rise more slowly in the fridge? Also, my C function for averaging the oven's
+temperature readings crashes when the sensor is unplugged. Can you fix it?<|im_end|>
+<|im_start|>assistant
+Yeast turns sugar into carbon dioxide and alcohol, and the enzymes that do this work more slowly in
+the cold. At 4 degrees Celsius a dough may need 12 to 18 hours to double, against about 90 minutes
+on a warm counter. Bacteria are slowed less than the yeast, so the loaf gains acids and tastes
+richer. Many bakers shape their loaves in the evening for that reason, and bake them at dawn.
+
+An unplugged sensor gives no readings, so your function divides by zero. Check the count first, and
+let the caller decide what to do about a missing value:
+
+```c
+#include <stdbool.h>
+#include <stddef.h>
+
+bool average_temperature(const int *readings, size_t count, double *result) {
+    if (readings == NULL || count == 0) {
+        return false;
+    }
+    long total = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += readings[i];
+    }
+    *result = (double)total / count;
+    return true;
+}
+```
+
+To see how often it happens, count the empty batches in your database:
+
+```sql
+SELECT oven_id, COUNT(*) AS failures
+FROM batches
+WHERE reading_count = 0 AND started_at >= '2024-01-01'
+GROUP BY oven_id
+ORDER BY failures DESC;
+```
+
+If one oven stands out, its cable is probably loose.<|im_end|>
+"""
+
+Logits = NDArray[np.float32]
+_PRECISIONS: tuple[Precision, ...] = ("keep", "int8", "int4")
+_PEERS = ("BF16", "Q8_0", "Q4_0")
+
+
+def mean_kl(reference: NDArray[Any], logits: NDArray[Any]) -> float:
+    """KL(reference || logits) in nats, averaged over positions. Both are [..., vocabulary]."""
+    expected, actual = _log_softmax(reference), _log_softmax(logits)
+    return float((np.exp(expected) * (expected - actual)).sum(axis=-1).mean())
+
+
+def _log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    shifted: NDArray[np.float64] = logits.astype(np.float64)
+    shifted -= shifted.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
+def reference_logits(checkpoint: Path, texts: list[str]) -> list[tuple[list[int], Logits]]:
+    """Each text's ids, and their logits [tokens, vocabulary] from transformers in float32."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    with torch.no_grad():
+        prompts = [tokenizer.encode(text) for text in texts]
+        return [(ids, model(torch.tensor([ids])).logits[0].numpy()) for ids in prompts]
+
+
+def _ours(
+    checkpoint: Path, prompts: list[list[int]], scratch: Path
+) -> Iterator[tuple[str, int, list[Logits]]]:
+    for precision in _PRECISIONS:
+        folder = lowering.export(checkpoint, scratch / precision, precision=precision)
+        session = lowering.Session(folder)
+        logits = [session.logits([ids])[0] for ids in prompts]
+        yield f"lowering, `{precision}`", (folder / WEIGHTS_FILE).stat().st_size, logits
+
+
+def _llama_cpp(
+    checkpoint: Path, prompts: list[list[int]], scratch: Path
+) -> Iterator[tuple[str, int, list[Logits]]]:
+    import llama_cpp
+
+    from lowering.tools.benchmarks.gguf_files import quantize_gguf, write_gguf
+
+    widest = scratch / f"{_PEERS[0]}.gguf"
+    write_gguf(checkpoint, widest)
+    longest = max(map(len, prompts))
+    for kind in _PEERS:
+        file = scratch / f"{kind}.gguf"
+        if file != widest:
+            quantize_gguf(widest, file, kind)
+        model = llama_cpp.Llama(
+            str(file), n_ctx=longest, n_batch=longest, logits_all=True, verbose=False
+        )
+        logits = []
+        for ids in prompts:
+            model.reset()  # type: ignore[no-untyped-call]
+            model.eval(ids)
+            logits.append(model.scores[: len(ids)].copy())
+        model.close()
+        yield f"llama.cpp, {kind}", file.stat().st_size, logits
+
+
+def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
+    """Print a table for SOURCE, a Hugging Face folder or hub id. Each text is one prompt."""
+    from huggingface_hub import snapshot_download
+
+    checkpoint = Path(source)
+    if not checkpoint.is_dir():
+        checkpoint = Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors"]))
+    references = reference_logits(checkpoint, [TEXT, CHAT])
+    prompts = [ids for ids, _ in references]
+    text_count, chat_count = map(len, prompts)
+    print(f"| Engine | MB | KL, text ({text_count} tokens) | KL, chat ({chat_count} tokens) |")
+    print("|---|---|---|---|")
+    for engine in (_ours, _llama_cpp):
+        with TemporaryDirectory() as scratch:
+            for name, size, results in engine(checkpoint, prompts, Path(scratch)):
+                pairs = zip(references, results, strict=True)
+                cells = [f"{mean_kl(expected, logits):.2e}" for (_, expected), logits in pairs]
+                print(f"| {name} | {size / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
