@@ -36,12 +36,12 @@ def read_folder(folder: Folder) -> Source:
         layout.read_config(origin, read_document(folder.path / layout.config_file, origin)),
         tensors=partial(_read_tensors, folder, layout),
         text=partial(_read_text, folder),
-        remote=folder.download is not None,
+        remote=folder.remote is not None,
     )
 
 
 def _layout_of(folder: Folder) -> Layout:
-    if folder.download:
+    if folder.remote:
         # What else happens to be in the cache must not change which model a hub id means.
         folder.fetch([HUGGING_FACE.config_file])
         if folder.holds(HUGGING_FACE.config_file):

@@ -1,8 +1,9 @@
 """A Config in the making, from a file that has its own names for things."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from lowering.passes.validate_sizes import LIMITS
 from lowering.source import Config
 from lowering.text.files import Document
 
-_WHOLE_NUMBER = TypeAdapter(int)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Draft:
     def parse(self, key: str, kind: Any) -> Any:
         """A setting that validation never sees. None, and a fault, if it has the wrong type."""
         try:
-            return TypeAdapter(kind).validate_python(self.get(key), strict=True)
+            return _adapter(kind).validate_python(self.get(key), strict=True)
         except ValidationError as error:
             detail = error.errors()[0]
             place = ".".join([key, *map(str, detail["loc"])])
@@ -60,7 +61,7 @@ class Draft:
     def size(self, field: str) -> int | None:
         """A size as validation will read it, or None if validation will refuse it."""
         try:
-            size = _WHOLE_NUMBER.validate_python(self.values.get(field))
+            size: int = _adapter(int).validate_python(self.values.get(field))
         except ValidationError:
             return None
         return size if 0 < size <= LIMITS[field] else None

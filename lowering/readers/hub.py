@@ -4,10 +4,12 @@ import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from io import BufferedReader
 from pathlib import Path
+from typing import Any
 
 from lowering.passes.errors import LoweringError
-from lowering.readers.folder import Folder
+from lowering.readers.folder import Folder, Remote
 
 HUB_NAME = re.compile(
     r"""
@@ -21,7 +23,7 @@ HUB_NAME = re.compile(
 def hub_folder(repository: str, source: str) -> Folder:
     """Fetch only the list of files. They all come from one commit, even if the model moves."""
     # Imported here because it is slow to import, and local sources do without it.
-    from huggingface_hub import errors, get_cached_repo_tree
+    from huggingface_hub import HfFileSystem, errors, get_cached_repo_tree
 
     # A mistyped relative path looks like a hub id, so the first failure speaks of both.
     snapshot = _download(repository, None, [], f"{source}: no such file or folder, and on the hub")
@@ -29,11 +31,16 @@ def hub_folder(repository: str, source: str) -> Folder:
     def download(files: list[str]) -> None:
         _download(repository, snapshot.name, files, f"{repository}: on the hub")
 
+    def open_file(file: str) -> BufferedReader:
+        files: Any = HfFileSystem(skip_instance_cache=True)
+        return BufferedReader(files.open(f"{repository}/{file}", revision=snapshot.name))
+
     try:
         published = get_cached_repo_tree(repository, revision=snapshot.name)
     except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that another tool filled
         published = []
-    return Folder(repository, snapshot, download, tuple(file.path for file in published))
+    remote = Remote(tuple(file.path for file in published), download, open_file)
+    return Folder(repository, snapshot, remote)
 
 
 def _download(repository: str, commit: str | None, files: list[str], refusal: str) -> Path:

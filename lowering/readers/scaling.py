@@ -9,15 +9,16 @@ from lowering.readers.draft import Draft
 from lowering.rope import RopeScaling, YarnScaling
 from lowering.text.files import Document
 
+_SCALING: TypeAdapter[RopeScaling] = TypeAdapter(RopeScaling)
+
 
 def validated_scaling(
     draft: Draft, name: str, kind: str, keys: Mapping[str, str], given: Document
 ) -> RopeScaling | None:
     """Checked here and not left to validation, which does not know the file's inner names."""
     fields = {field: given[key] for field, key in keys.items() if key in given}
-    adapter: TypeAdapter[RopeScaling] = TypeAdapter(RopeScaling)
     try:
-        return adapter.validate_python({"kind": kind, **fields})
+        return _SCALING.validate_python({"kind": kind, **fields})
     except ValidationError as error:
         for detail in error.errors():
             # A location starts with the kind, and is empty if the fault is between fields.

@@ -84,7 +84,7 @@ def _find_shards(folder: Folder, weights_file: str) -> tuple[str, list[str]]:
 
 def _pickle_hint(folder: Folder) -> str:
     pickles = sorted(path.name for path in folder.path.glob("*") if path.suffix in _PICKLES)
-    if not pickles and not folder.download:
+    if not pickles and not folder.remote:
         return ""
     names = ", ".join(pickles[:3]) or "pytorch_model.bin"
     return f"; pickled weights ({names}) can run code and are never read: use safetensors"

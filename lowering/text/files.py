@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,13 +32,17 @@ def reading(origin: object) -> Iterator[None]:
         raise LoweringError(f"{origin}: cannot be read ({cause})") from error
 
 
+def refuse_pointer(file: BufferedReader, origin: object) -> None:
+    """A clone that was made without Git LFS holds small pointers in place of large files."""
+    if file.peek().startswith(_LFS_POINTER):
+        raise LoweringError(
+            f"{origin}: is a Git LFS pointer, not the file itself; run `git lfs pull`"
+        )
+
+
 def read_bytes(path: Path, origin: object, limit: int = -1) -> bytes:
-    """The file, or its start. A Git LFS pointer that stands in for it is refused."""
     with reading(origin), path.open("rb") as file:
-        if file.peek().startswith(_LFS_POINTER):
-            raise LoweringError(
-                f"{origin}: is a Git LFS pointer, not the file itself; run `git lfs pull`"
-            )
+        refuse_pointer(file, origin)
         return file.read(limit)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 from readers.gguf.writing import converted, write_file, write_parts
-from readers.tiny import CONFIG, INDEX, arrays, refusal, spec_of, write_shards
+from readers.tiny import CONFIG, INDEX, arrays, load, refusal, spec_of, write_shards
 
 from lowering.readers import read
 from lowering.validation import validated_spec
@@ -35,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
         match path.replace(f"/{MODEL}", "").split("/")[1:]:
             case _ if hub.error:
                 self.answer(401, b"", {"X-Error-Code": hub.error})
-            case ["api", "models", "tree", commit]:
+            case ["api", "models", "tree", commit, *_]:
                 listing = [
                     {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
                     for name, content in hub.commits[commit].items()
@@ -45,9 +45,13 @@ class Handler(BaseHTTPRequestHandler):
                 self.answer(200, json.dumps({"id": MODEL, "sha": hub.head}).encode(), {})
             case ["resolve", commit, *parts]:
                 content = hub.commits[commit]["/".join(parts)]
-                if self.command == "GET":
+                if stretch := self.headers["Range"]:
+                    first, last = map(int, stretch.removeprefix("bytes=").split("-"))
+                    content = content[first : last + 1]
+                elif self.command == "GET":
                     hub.downloads.append("/".join(parts))
-                self.answer(200, content, {"X-Repo-Commit": commit, "ETag": digest(content)})
+                headers = {"X-Repo-Commit": commit, "ETag": digest(content)}
+                self.answer(206 if stretch else 200, content, headers)
             case _:
                 self.answer(404, b"", {})
 
@@ -179,9 +183,11 @@ def gguf_hub(hub, tensors, tmp_path_factory):
         (f"/{PARTS[1]}", PARTS),
     ],
 )
-def test_of_many_ggufs_only_the_named_one_downloads(
+def test_of_many_ggufs_only_the_named_one_downloads_and_only_for_its_weights(
     gguf_hub, published, monkeypatch, ending, needed
 ):
+    assert load(MODEL + ending)[0] == spec_of(published)
+    assert gguf_hub.downloads == []
     np.testing.assert_equal(arrays(MODEL + ending), arrays(published))
     assert sorted(gguf_hub.downloads) == needed
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -200,6 +206,12 @@ def test_of_many_ggufs_only_the_named_one_downloads(
 def test_a_name_that_is_not_one_gguf_downloads_nothing(gguf_hub, ending, fault):
     assert refusal(MODEL + ending).startswith(f"{MODEL}: {fault}")
     assert gguf_hub.downloads == []
+
+
+def test_a_gguf_that_is_not_cached_is_refused_offline(gguf_hub, monkeypatch):
+    arrays(f"{MODEL}:F16")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert refusal(f"{MODEL}:Q4_K").startswith(f"{MODEL}/tiny-q4_k.gguf: cannot be read")
 
 
 def test_a_repository_of_one_gguf_needs_no_tag(gguf_hub, published):

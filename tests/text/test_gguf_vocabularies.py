@@ -2,6 +2,8 @@ import json
 
 import pytest
 from gguf import TokenType
+from readers.running import exported, random_model
+from readers.tiny import CONFIG
 from sentencepiece import SentencePieceProcessor
 from transformers import TokenizersBackend
 
@@ -11,6 +13,7 @@ from lowering.readers.gguf.text import read_text_files
 from lowering.text.chat import load_chat_template
 from lowering.text.collect import collect_text_files
 from lowering.text.tokenizer import load_tokenizer
+from lowering.tools.benchmarks.gguf_files import write_gguf
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
 TINY = {
@@ -74,6 +77,17 @@ def test_a_published_byte_level_vocabulary_gives_the_publishers_ids(
     messages = [{"role": "user", "content": "Hello"}]
     expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert ours.encode(load_chat_template(folder).render(messages)) == expected
+
+
+def test_a_gguf_alone_writes_the_text_of_the_folder_it_was_made_from(smollm, tmp_path):
+    config = CONFIG | {"vocab_size": 49152, "tie_word_embeddings": True, "eos_token_id": 2}
+    random_model(smollm, config).bfloat16().save_pretrained(smollm)
+    write_gguf(smollm, tmp_path / "model.gguf")
+    ours, theirs = exported(tmp_path / "model.gguf", tmp_path), exported(smollm, smollm)
+    messages = [{"role": "user", "content": "2048 你好"}]
+    prompt = ours.chat_template.render(messages)
+    assert prompt == theirs.chat_template.render(messages)
+    assert ours.generate(prompt, 8) == theirs.generate(prompt, 8) != ""
 
 
 @pytest.mark.parametrize(

@@ -5,17 +5,18 @@ vocabulary, and it trusts the counts that a broken file gives.
 """
 
 import math
+import os
 import reprlib
 import struct
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from lowering.passes.errors import LoweringError
-from lowering.text.files import Document, read_bytes, reading
+from lowering.readers.folder import Folder
+from lowering.text.files import Document, reading, refuse_pointer
 
 MAGIC = b"GGUF"
 
@@ -29,8 +30,8 @@ _UINT32, _UINT64 = struct.Struct("<I"), struct.Struct("<Q")
 
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path
-    origin: str
+    folder: Folder
+    file: str
     offset: int
     shape: tuple[int, ...]
     """Slowest axis first, the reverse of the file's order."""
@@ -41,6 +42,14 @@ class StoredTensor:
         block_size, block_bytes = GGML_QUANT_SIZES[self.kind]
         return math.prod(self.shape) // block_size * block_bytes
 
+    def read(self, start: int, stop: int) -> bytes:
+        """Some of its bytes. They are not mapped, since mapped pages stay resident."""
+        with reading(self.folder.origin(self.file)), self.folder.open(self.file) as stream:
+            stream.seek(self.offset + start)
+            if len(content := stream.read(stop - start)) < stop - start:
+                raise EOFError("it was cut off after it was opened")
+            return content
+
 
 @dataclass(frozen=True)
 class Header:
@@ -49,22 +58,24 @@ class Header:
     tensors: dict[str, StoredTensor]
 
 
-def read_header(path: Path, origin: str) -> Header:
-    if (magic := read_bytes(path, origin, len(MAGIC))) != MAGIC:
-        raise LoweringError(f"{origin}: is not a GGUF file: it starts with {magic!r}")
-    with reading(origin), path.open("rb") as file:
-        file.seek(len(MAGIC))
-        return _Parser(file, path, origin).header()
+def read_header(folder: Folder, file: str) -> Header:
+    with reading(folder.origin(file)), folder.open(file) as stream:
+        refuse_pointer(stream, folder.origin(file))
+        return _Parser(stream, folder, file).header()
 
 
 class _Parser:
-    def __init__(self, file: BinaryIO, path: Path, origin: str) -> None:
-        self._file, self._path, self._origin = file, path, origin
-        self._size = path.stat().st_size
-        self._bytes_left = min(self._size, _MOST_HEADER_BYTES) - file.tell()
+    def __init__(self, stream: BinaryIO, folder: Folder, file: str) -> None:
+        self._stream, self._folder, self._file = stream, folder, file
+        self._origin = folder.origin(file)
+        self._size = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
+        self._bytes_left = min(self._size, _MOST_HEADER_BYTES)
         self._items_left = _MOST_ARRAY_ITEMS
 
     def header(self) -> Header:
+        if (magic := self._bytes(min(len(MAGIC), self._size))) != MAGIC:
+            self._refuse(f"is not a GGUF file: it starts with {magic!r}")
         if (version := self._number(_UINT32)) not in _VERSIONS:
             if version >> 24 in _VERSIONS:
                 self._refuse("is big-endian; only little-endian GGUF files are supported")
@@ -107,7 +118,7 @@ class _Parser:
         kind = GGMLQuantizationType(number)
         if math.prod(shape[-1:]) % GGML_QUANT_SIZES[kind][0]:
             self._refuse(f"tensor {name} of shape {list(shape)} is not whole {kind.name} blocks")
-        return StoredTensor(self._path, self._origin, self._number(_UINT64), shape, kind)
+        return StoredTensor(self._folder, self._file, self._number(_UINT64), shape, kind)
 
     def _placed(
         self, tensors: dict[str, StoredTensor], metadata: Document
@@ -116,7 +127,7 @@ class _Parser:
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
             self._refuse(f"general.alignment ({reprlib.repr(alignment)}) is not a power of two")
-        start, used = self._file.tell() + -self._file.tell() % alignment, 0
+        start, used = self._stream.tell() + -self._stream.tell() % alignment, 0
         for name, tensor in sorted(tensors.items(), key=lambda entry: entry[1].offset):
             if tensor.offset < used:
                 self._refuse(f"tensor {name} overlaps the one before it")
@@ -146,9 +157,9 @@ class _Parser:
         if self._bytes_left < 0:
             self._refuse(
                 f"is cut off or damaged: its header asks for {count:,} more bytes "
-                f"at byte {self._file.tell():,}"
+                f"at byte {self._stream.tell():,}"
             )
-        return self._file.read(count)
+        return self._stream.read(count)
 
     def _refuse(self, fault: str) -> NoReturn:
         raise LoweringError(f"{self._origin}: {fault}")

@@ -35,9 +35,8 @@ def _part(name: re.Match[str], number: int) -> str:
 
 
 def _read_headers(folder: Folder, files: list[str]) -> list[Header]:
-    folder.fetch(files)
-    refuse(folder.name, (f"{file} is missing" for file in files if not folder.holds(file)))
-    return [read_header(folder.path / file, folder.origin(file)) for file in files]
+    refuse(folder.name, (f"{file} is missing" for file in files if not folder.offers(file)))
+    return [read_header(folder, file) for file in files]
 
 
 def _joined_tensors(parts: list[Header]) -> dict[str, StoredTensor]:

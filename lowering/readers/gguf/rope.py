@@ -1,9 +1,11 @@
 """Rope scaling, which GGUF keeps in metadata, or for Llama 3 in a tensor of divisors."""
 
+import numpy as np
+
 from lowering.passes.validate_sizes import LIMITS
 from lowering.readers.draft import Draft
 from lowering.readers.gguf.header import Header
-from lowering.readers.gguf.weights import PLAIN_TYPES, lazy_weight
+from lowering.readers.gguf.weights import PLAIN_TYPES
 from lowering.readers.scaling import extend_context, validated_scaling
 from lowering.rope import LinearScaling, PerPairScaling, YarnScaling
 
@@ -59,5 +61,5 @@ def _read_divisors(draft: Draft, header: Header) -> None:
         draft.faults.append(f"tensor {DIVISORS} is not supported together with YaRN")
     else:
         factor = scaling.factor if isinstance(scaling, LinearScaling) else 1
-        divisors = lazy_weight(tensor).widened().whole().tolist()
+        divisors = np.frombuffer(tensor.read(0, tensor.nbytes), PLAIN_TYPES[tensor.kind]).tolist()
         draft.set("rope_scaling", PerPairScaling(tuple(factor * one for one in divisors)), DIVISORS)

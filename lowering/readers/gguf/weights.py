@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Quantization, Weight
 from lowering.readers.gguf.blocks import LAYOUTS, unpack
 from lowering.readers.gguf.header import StoredTensor
-from lowering.text.files import reading
 
 PLAIN_TYPES = {
     GGMLQuantizationType.F32: FLOAT32,
@@ -51,13 +50,11 @@ def lazy_weight(
 
 
 def _stored(tensor: StoredTensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Weight:
-    """Rows are read and not mapped, since mapped pages stay resident."""
-    row_size = math.prod(shape[1:])
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
     def rows(start: int, stop: int) -> NDArray[Any]:
-        offset = tensor.offset + start * row_size * dtype.itemsize
-        with reading(tensor.origin):
-            values = np.fromfile(tensor.path, dtype, (stop - start) * row_size, offset=offset)
-            return values.reshape(stop - start, *shape[1:])
+        tensor.folder.fetch([tensor.file])
+        content = tensor.read(start * row_bytes, stop * row_bytes)
+        return np.frombuffer(content, dtype).reshape(stop - start, *shape[1:])
 
     return Weight(shape, dtype, rows)

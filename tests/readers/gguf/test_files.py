@@ -9,6 +9,7 @@ from readers.gguf.writing import converted, write_parts
 from readers.tiny import CONFIG, arrays, load, refusal
 
 from lowering import LoweringError
+from lowering.readers.folder import Folder
 from lowering.readers.gguf.header import read_header
 
 
@@ -34,7 +35,7 @@ def test_the_header_is_what_the_gguf_package_reads(gguf_file):
         "general.alignment": 256,
     }
     path = gguf_file(metadata)
-    header = read_header(path, "")
+    header = read_header(Folder("", path.parent), path.name)
     assert header.metadata.items() >= metadata.items()
     assert [(name, one.offset, one.shape) for name, one in header.tensors.items()] == [
         (one.name, one.data_offset, one.data.shape) for one in gguf.GGUFReader(path).tensors
@@ -85,6 +86,13 @@ def test_a_file_that_is_cut_off_is_named(gguf_file, length):
     path = gguf_file()
     path.write_bytes(path.read_bytes()[:length])
     assert refusal(path).startswith(f"{path}: is cut off")
+
+
+def test_a_file_that_shrinks_while_it_is_open_is_named(gguf_file):
+    head = load(path := gguf_file())[1]["language_model_head.weight"]
+    path.write_bytes(b"")
+    with pytest.raises(LoweringError, match=r"tiny\.gguf: cannot be read \(it was cut off"):
+        head.whole()
 
 
 def start(tensors, keys, rest=b"", version=3):
