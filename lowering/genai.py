@@ -31,7 +31,8 @@ def write_genai_files(
         # Later loops' caches are further layers to genai.
         "num_hidden_layers": len(spec.windows()),
     }
-    if windowed := {layer: window for layer, window in enumerate(spec.windows()) if window}:
+    windowed = {layer: window for layer, window in enumerate(spec.windows()) if window}
+    if windowed and target.rings:
         decoder["sliding_window"] = {
             "window_size": max(windowed.values()),
             "cache_slack": SPARE_SLOTS,

@@ -6,7 +6,7 @@ from typing import Literal
 TargetName = Literal["cpu", "ort", "onnx"]
 
 SPARE_SLOTS = 16
-"""An in-place ring holds this many more than its window, so as many tokens can be taken back."""
+"""A ring holds this many more than its window, so as many tokens can be taken back."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Target:
     """Whether it uses onnxruntime's own fused ops, whose attention takes padding on the right."""
     in_place_cache: bool
     """Caches of a fixed size, and logits only where they are wanted. Otherwise caches grow."""
+    rings: bool
+    """Whether a window's cache is a ring, and not as long as the context."""
     weight_types: frozenset[str]
     """What its matrix products read without widening it first."""
     every_layout: bool
@@ -28,6 +30,7 @@ TARGETS: dict[TargetName, Target] = {
         own_ops=True,
         stock_ops=False,
         in_place_cache=True,
+        rings=True,
         weight_types=frozenset({"float32", "float16", "bfloat16", "quantized"}),
         every_layout=True,
     ),
@@ -35,6 +38,7 @@ TARGETS: dict[TargetName, Target] = {
         own_ops=False,
         stock_ops=True,
         in_place_cache=True,
+        rings=False,
         weight_types=frozenset({"float32", "quantized"}),
         every_layout=False,
     ),
@@ -42,6 +46,7 @@ TARGETS: dict[TargetName, Target] = {
         own_ops=False,
         stock_ops=False,
         in_place_cache=False,
+        rings=False,
         weight_types=frozenset({"float32", "quantized"}),
         every_layout=False,
     ),

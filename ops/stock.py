@@ -95,9 +95,11 @@ def GroupAttention(
     query_heads: int,
     heads: int,
     window: int,
-    windowed: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """As CachedAttention, for rows padded on the right. No window is written as -1."""
+    """As CachedAttention, for rows padded on the right. No window is written as -1.
+
+    The cache is never a ring: before onnxruntime 1.32 its rings refuse rows of unequal lengths.
+    """
     attended, keys, values = microsoft.GroupQueryAttention(
         query,
         key,
@@ -109,7 +111,6 @@ def GroupAttention(
         num_heads=query_heads,
         kv_num_heads=heads,
         local_window_size=window,
-        sliding_window_cache=windowed,
     )
     return attended, keys, values
 
@@ -130,7 +131,7 @@ def _group_attention_sample(random: Generator) -> Case:
     new = normal(random, 2, batch, tokens, heads * head_width)
     past = normal(random, 2, batch, heads, tokens + size(random, 9), head_width)
     lengths = np.full(batch, tokens - 1, np.int32), np.array(tokens, np.int32)
-    counts = {"query_heads": heads * group, "heads": heads, "window": -1, "windowed": 0}
+    counts = {"query_heads": heads * group, "heads": heads, "window": -1}
     return Case([query, *new, *past, *lengths], counts)
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from lowering.ops.attention import APPEND_HEADS, ATTENTION, CACHED_ATTENTION, SPLIT_HEADS
+from lowering.ops.attention import ATTENTION, SPLIT_HEADS
+from lowering.ops.cache import APPEND_HEADS, CACHED_ATTENTION
 from lowering.ops.record import Type
 from lowering.ops.standard import type_of
 from lowering.passes.editing import add_input, nodes_of, replace

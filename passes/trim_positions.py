@@ -12,7 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from lowering.ops.attention import ATTENTION, CACHED_ATTENTION
+from lowering.ops.attention import ATTENTION
+from lowering.ops.cache import CACHED_ATTENTION
 from lowering.ops.padding import LAST_REAL_POSITIONS
 from lowering.ops.positions import LAST_POSITIONS
 from lowering.ops.standard import type_of

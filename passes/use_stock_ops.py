@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from lowering.ops.attention import ATTENTION, CACHED_ATTENTION
+from lowering.ops.attention import ATTENTION
+from lowering.ops.cache import CACHED_ATTENTION
 from lowering.ops.linear import LINEAR
 from lowering.ops.rowwise import RMS_NORM
 from lowering.ops.standard import type_of
@@ -42,9 +43,8 @@ def _replace_attention(node: ir.Node, *lengths: ir.Value) -> None:
     if node.op_type == ATTENTION.name:
         replace(node, SHARED_ATTENTION, *tensors, *lengths, **heads)
     else:
-        window = node.attributes.get_int("window")
-        ring = {"window": window or -1, "windowed": int(bool(window))}
-        replace(node, GROUP_ATTENTION, *tensors, *lengths, **heads, **ring)
+        window = node.attributes.get_int("window") or -1
+        replace(node, GROUP_ATTENTION, *tensors, *lengths, **heads, window=window)
 
 
 def _fuse_residual(norm: ir.Node) -> None:

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from lowering.passes.errors import LoweringError
 from lowering.runtime.cache import Cache
 from lowering.runtime.engine import Engine
+from lowering.targets import SPARE_SLOTS
 
 # A long prompt goes in chunks, which bounds the memory that its activations take.
 _CHUNK_TOKENS, _FEWEST_CHUNK_COLUMNS = 512, 32
@@ -19,7 +20,7 @@ class Batch:
         self._cache = Cache(engine, rows)
         self.ids = self.mask = np.zeros((rows, 0), np.int64)
         self._cached = 0  # columns in the cache
-        self._earliest = 0.0  # the fewest columns that the cache can be taken back to
+        self._earliest = 0  # the fewest columns that the cache can be taken back to
 
     def feed(
         self, ids: NDArray[np.int64], mask: NDArray[np.int64], scored: int
@@ -48,7 +49,8 @@ class Batch:
                 "values pass 65504, export it with the precision fp32"
             )
         self.ids, self.mask, self._cached = all_ids, all_mask, total
-        self._earliest = max(self._earliest if start else 0, total - self._engine.rewind_limit)
+        if self._engine.has_rings:
+            self._earliest = max(self._earliest if start else 0, total - SPARE_SLOTS)
         return result
 
     def rewind(self, columns: int) -> None:

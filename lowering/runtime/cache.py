@@ -20,7 +20,7 @@ class Cache:
         dtype = np.float16 if types["past_key_values.0.key"] == "tensor(float16)" else np.float32
         empty = np.zeros((batch, spec.key_value_head_count, 0, spec.width_per_head), dtype)
         self._ring_slots = {
-            f"{index}.{half}": window and window + SPARE_SLOTS
+            f"{index}.{half}": window + SPARE_SLOTS if window and engine.has_rings else None
             for index, window in enumerate(spec.windows())
             for half in ("key", "value")
         }
@@ -36,10 +36,7 @@ class Cache:
         room = math.ceil(max(columns, 1.25 * self._room) / _SLOT_STEP) * _SLOT_STEP
         for name, old in self._arrays.items():
             batch, heads, slots, head_width = old.shape
-            ring = self._ring_slots[name]
-            # onnxruntime's own attention needs room for the whole window from the start.
-            wanted = ring if ring and (ring < room or self._engine.target.stock_ops) else room
-            if wanted > slots:
+            if (wanted := min(room, self._ring_slots[name] or room)) > slots:
                 new = np.zeros((batch, heads, wanted, head_width), old.dtype)
                 new[:, :, :slots] = old
                 self._bind(name, new)

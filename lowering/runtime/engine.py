@@ -1,6 +1,5 @@
 """An export, loaded into onnxruntime with or without our kernels."""
 
-import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from lowering.manifest import MODEL_FILE, Manifest, read_manifest
 from lowering.ops.library import instruction_sets, library_path
 from lowering.passes.errors import LoweringError
-from lowering.targets import SPARE_SLOTS, TARGETS, Target
+from lowering.targets import TARGETS, Target
 
 _ERRORS_ONLY, _SILENT = 3, 4
 _BODY_BYTES_PER_WEIGHT = 12
@@ -45,14 +44,7 @@ class Engine:
 
     @property
     def has_rings(self) -> bool:
-        return self.target.in_place_cache and any(self.manifest.spec.windows())
-
-    @property
-    def rewind_limit(self) -> float:
-        """How many tokens a cache can take back. onnxruntime's own rings evict in batches."""
-        if not self.has_rings:
-            return math.inf
-        return 0 if self.target.stock_ops else SPARE_SLOTS
+        return self.target.rings and any(self.manifest.spec.windows())
 
 
 def session_options(provider: str = "cpu") -> onnxruntime.SessionOptions:
@@ -63,11 +55,9 @@ def session_options(provider: str = "cpu") -> onnxruntime.SessionOptions:
 
 
 def load_engine(folder: Path, provider: str, threads: int | None, kernels: bool) -> Engine:
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
-        raise LoweringError(f"threads ({threads!r}) is not a whole number from 1 to 1024")
     manifest = read_manifest(folder)
     options = _plain_options(provider)
-    options.intra_op_num_threads = threads or _usable_cores()
+    options.intra_op_num_threads = thread_count(threads)
     options.log_severity_level = _SILENT  # errors are raised, so logging them says it twice
     own_ops = TARGETS[manifest.target].own_ops
     kernels = kernels and own_ops and _add_kernels(options)
@@ -118,8 +108,12 @@ def _add_kernels(options: onnxruntime.SessionOptions) -> bool:
     return True
 
 
-def _usable_cores() -> int:
-    """Physical cores, as the kernels leave a second hardware thread nothing to use."""
+def thread_count(threads: int | None) -> int:
+    """By default one for each physical core, as kernels leave a second thread nothing to use."""
+    if threads is not None:
+        if not (isinstance(threads, int) and 1 <= threads <= 1024):
+            raise LoweringError(f"threads ({threads!r}) is not a whole number from 1 to 1024")
+        return threads
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
 

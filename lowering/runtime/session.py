@@ -157,7 +157,6 @@ class Session:
         guess: bool = True,
     ) -> Generation:
         sampling, ends = Sampling(temperature, top_k, top_p), self.engine.manifest.end_tokens
-        guess = guess and self.engine.rewind_limit > 0
         return Generation(max_new_tokens, sampling, seed, guess, ends, self.spec.maximum_context)
 
     def _text(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:

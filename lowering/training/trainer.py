@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lowering.opening import open_source, source_weights
 from lowering.passes.errors import LoweringError
-from lowering.runtime.engine import _usable_cores
+from lowering.runtime.engine import thread_count
 from lowering.spec import Spec
 from lowering.training.adam import Adam
 from lowering.training.backpropagation import Backpropagation
@@ -44,9 +44,7 @@ class Trainer:
     ) -> None:
         self.learning_rate = _checked_rate(learning_rate)
         """It may be changed between steps, to follow a schedule."""
-        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
-            raise LoweringError(f"threads ({threads!r}) is not a whole number from 1 to 1024")
-        threads = threads or _usable_cores()
+        threads = thread_count(threads)
         opened, self.spec = open_source(source)
         self._text = opened.text()
         names = {name: name for name in self.spec.weight_shapes()}

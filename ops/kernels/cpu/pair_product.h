@@ -14,7 +14,7 @@ namespace {
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
 
 constexpr float kBlockLength = 32767 - 16;  // rounding adds at most sqrt(kBlockDepth) / 2
-constexpr float kCoarse = 32;               // a value of fewer steps than this is coarse
+constexpr float kCoarse = 128;              // a value of fewer steps than this is coarse
 
 // Lane by lane, from a block's sum of squares: the step that its integers count in, and its
 // inverse.

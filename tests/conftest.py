@@ -1,0 +1,60 @@
+import functools
+
+import pytest
+from huggingface_hub import snapshot_download
+from models import DENSE, RUNTIMES, drawn, save_checkpoint
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import lowering
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """(source, target, precision) -> an export's folder, made once. Tests must not change it."""
+
+    @functools.cache
+    def export(source, target="cpu", precision="keep"):
+        seed = 0 if isinstance(source, lowering.Spec) else None
+        folder = tmp_path_factory.mktemp("export")
+        return lowering.export(source, folder, target, precision, random_weights=seed)
+
+    yield export
+    export.cache_clear()
+
+
+@pytest.fixture(scope="session", params=RUNTIMES)
+def opened(request, exported):
+    """(source, precision) -> a Session, in each of the ways that a model can run."""
+    target, kernels = RUNTIMES[request.param]
+
+    @functools.cache
+    def open_session(source, precision="keep"):
+        return lowering.Session(exported(source, target, precision), threads=1, kernels=kernels)
+
+    return open_session
+
+
+@pytest.fixture
+def talker(tmp_path):
+    """(spec) -> a random checkpoint whose tokens are the printable ASCII characters."""
+
+    def save(spec=DENSE, weights=None, end_tokens=()):
+        folder = save_checkpoint(tmp_path / "talker", spec, weights or drawn(spec))
+        characters = {chr(32 + token): token for token in range(95)}
+        tokenizer = Tokenizer(models.BPE(characters, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+        tokenizer.decoder = decoders.Fuse()
+        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "generation_config.json").write_text(f'{{"eos_token_id": {list(end_tokens)}}}')
+        template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+        (folder / "chat_template.jinja").write_text(template)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of a real checkpoint."""
+    patterns = ["*.json", "model.safetensors"]
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)

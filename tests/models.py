@@ -1,0 +1,61 @@
+"""Small models that many tests share."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+import lowering
+from lowering.passes.weights import FLOAT32
+from lowering.random_weights import random_weights
+
+PARITY = Path(__file__).parent / "parity"
+
+RUNTIMES = {
+    "cpu": ("cpu", True),
+    "cpu-bodies": ("cpu", False),
+    "ort": ("ort", False),
+    "onnx": ("onnx", False),
+}
+"""Each way to run a model: its target, and whether with our kernels."""
+
+DENSE = lowering.Spec(
+    vocabulary_size=97,
+    maximum_context=2048,
+    model_width=64,
+    query_head_count=4,
+    key_value_head_count=2,
+    block_count=2,
+    feed_forward_width=96,
+)
+WINDOWED = dataclasses.replace(DENSE, architecture="mistral", sliding_window=5)
+LOOPED = dataclasses.replace(DENSE, architecture="iquestloopcoder", loop_count=2, loop_window=7)
+
+
+def expected(name):
+    with np.load(PARITY / name / "expected.npz") as results:
+        return results["input_ids"], results["logits"]
+
+
+def drawn(spec, seed=0, dtype=FLOAT32):
+    return {name: weight.whole() for name, weight in random_weights(spec, seed, dtype).items()}
+
+
+def save_checkpoint(folder, spec, weights):
+    folder.mkdir(parents=True)
+    (folder / "spec.json").write_text(json.dumps(dataclasses.asdict(spec)))
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def divergence(expected_logits, logits):
+    """The mean KL divergence of the second's distributions from the first's."""
+
+    def log_softmax(x):
+        x = x.astype(np.float64) - x.max(axis=-1, keepdims=True)
+        return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
+
+    p, q = log_softmax(expected_logits), log_softmax(logits)
+    return (np.exp(p) * (p - q)).sum(axis=-1).mean()

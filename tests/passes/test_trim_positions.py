@@ -1,0 +1,41 @@
+"""That trimming is exact is tested in tests/runtime/test_sequence.py. Here, that it trims."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from models import DENSE, LOOPED, WINDOWED
+
+import lowering
+
+
+def rows_of_each_block(folder, tokens, **counts):
+    model = onnx.load(folder / "model.onnx")
+    names = [v.name for v in model.graph.value_info if v.name.startswith("loops.")]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), lowering.session_options())
+    ones = np.ones((1, tokens), np.int64)
+    inputs = {i.name: np.zeros((1, 2, tokens, 16), np.float32) for i in session.get_inputs()}
+    inputs |= {"input_ids": ones, "attention_mask": ones, "position_ids": ones}
+    inputs |= {name: np.array(count) for name, count in counts.items()}
+    return [output.shape[1] for output in session.run(names, inputs)]
+
+
+# A ring's block needs window - 1 more positions than the next, and the last one 16 for rewinding.
+@pytest.mark.parametrize(
+    ("spec", "counts", "rows"),
+    [
+        (DENSE, {}, [200, 200, 1]),
+        (DENSE, {"logit_count": 5}, [200, 200, 5]),
+        (DENSE, {"logit_count": 999}, [200, 200, 200]),
+        (WINDOWED, {}, [25, 21, 1]),
+        (LOOPED, {}, [200, 200, 35, 29, 23, 1]),
+        (LOOPED, {"tokens_to_follow": 25}, [200, 200, 10, 4, 0, 0]),
+        (LOOPED, {"tokens_to_follow": 500}, [200, 200, 0, 0, 0, 0]),
+    ],
+)
+def test_each_block_computes_only_the_positions_that_something_needs(exported, spec, counts, rows):
+    folder = exported(dataclasses.replace(spec, block_count=3))
+    assert rows_of_each_block(folder, 200, **counts) == rows
