@@ -30,7 +30,7 @@ def view(
         int | None, Option(metavar="N", help="For .svg and .dot: draw this block's nodes.")
     ] = None,
 ) -> None:
-    """Draw a model's architecture, its blocks and what each pass does. No weight is read."""
+    """Draw a model's architecture, its blocks and what each pass does."""
     # All that is made here lives until the exit, so collections would only search it in vain.
     gc.disable()
     from lowering.tools.viewer.formats import check_format, write_view

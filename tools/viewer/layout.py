@@ -83,7 +83,7 @@ def _size(box: Box, roomy: bool) -> Point:
 
 
 def _graph(figure: Figure) -> Any:
-    gaps = {"nodesep": 0.35, "ranksep": 0.42} if figure.roomy else {"nodesep": 0.2, "ranksep": 0.25}
+    gaps = {"nodesep": 0.35, "ranksep": 0.42} if figure.roomy else {"nodesep": 0.2, "ranksep": 0.34}
     graph = pygraphviz.AGraph(directed=True, strict=False, newrank="true", **gaps)
     graph.node_attr.update(shape="box", fixedsize="true", label="")
     graph.edge_attr.update(arrowsize=0.6)

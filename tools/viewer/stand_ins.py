@@ -1,11 +1,14 @@
-"""The nearest valid Spec to a config with faults, so that the rest of it can be drawn."""
+"""What takes the place of faulty fields and of absent weights, so that the rest can be drawn."""
 
 import dataclasses
 import re
 from typing import Any
 
+import numpy as np
+
 from lowering.passes.errors import LoweringError
 from lowering.passes.validate_sizes import LIMITS
+from lowering.passes.weights import Weight
 from lowering.source import Config
 from lowering.spec import Spec
 from lowering.validation import validated_spec
@@ -42,3 +45,12 @@ def nearest_spec(config: Config) -> tuple[Spec, dict[str, Any]]:
             if field in replaced:
                 raise
             replaced[field] = _STAND_INS[field]
+
+
+def blank_weights(spec: Spec, dtype: np.dtype[Any]) -> dict[str, Weight]:
+    """All ones. Quantizing samples every matrix, and drawing random rows for that takes seconds."""
+
+    def ones(shape: tuple[int, ...]) -> Weight:
+        return Weight(shape, dtype, lambda start, stop: np.ones((stop - start, *shape[1:]), dtype))
+
+    return {name: ones(shape) for name, shape in spec.weight_shapes().items()}

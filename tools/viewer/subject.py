@@ -1,4 +1,4 @@
-"""What is drawn: a config, checkpoint or export, taken through the passes. No weight is read."""
+"""What is drawn: a config, a checkpoint or an export, taken through the passes."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -18,12 +18,11 @@ from lowering.passes.choices import Precision, check_choice
 from lowering.passes.errors import LoweringError
 from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Weight
 from lowering.pipeline import stages
-from lowering.random_weights import random_weights
 from lowering.source import Config
 from lowering.spec import Spec
 from lowering.targets import TARGETS, TargetName
 from lowering.tools.viewer.snapshot import Step, snapshot
-from lowering.tools.viewer.stand_ins import nearest_spec
+from lowering.tools.viewer.stand_ins import blank_weights, nearest_spec
 from lowering.validation import validated_spec
 
 
@@ -61,7 +60,7 @@ def _checkpoint(source: str, target: TargetName, precision: Precision) -> Subjec
     except LoweringError as error:
         faults = str(error).splitlines()
     spec, stand_ins = nearest_spec(config)
-    weights = weights or random_weights(spec, 0, config.weight_type)
+    weights = weights or blank_weights(spec, config.weight_type)
 
     steps = []
     try:
@@ -91,7 +90,7 @@ def _export(folder: Path) -> Subject:
     # The source's type is not recorded. Where it was kept, the file's matrices still have it.
     stored = {weight.dtype for node in written.nodes for weight in node.weights}
     dtype = next((dtype for dtype in (BFLOAT16, FLOAT16) if dtype.name in stored), FLOAT32)
-    replayed = _passes(spec, random_weights(spec, 0, dtype), target, precision)
+    replayed = _passes(spec, blank_weights(spec, dtype), target, precision)
     note = f"Steps before {MODEL_FILE} are replayed from the manifest, with {dtype.name} weights."
     return Subject(_title(folder), spec, target, precision, (*replayed, written), notes=(note,))
 

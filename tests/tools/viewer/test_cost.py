@@ -8,7 +8,7 @@ from lowering.tools.viewer.subject import open_subject
 
 WIDTH, KEYS, HIDDEN, VOCABULARY, BLOCKS, WINDOW = 64, 32, 96, 50, 3, 8
 MATRICES = 2 * BLOCKS * WIDTH * (2 * WIDTH + 2 * KEYS + 3 * HIDDEN) + VOCABULARY * WIDTH
-PRODUCTS = ("Linear", "Gemm", "MatMul", "MatMulNBits")
+PRODUCTS = ("Linear", "Gemm", "FusedMatMul", "MatMulNBits")  # a plain MatMul is attention's
 
 
 def product_operations(step):

@@ -92,9 +92,9 @@ function nodePanel(node, inspect) {
   return [
     element("h2", {}, node.op),
     element("p", { className: "faint" }, `${node.domain || "ai.onnx"}, ${placeName(node.place)}`),
+    element("small", {}, node.name),
     element("p", {}, node.own?.summary ?? ""),
     table([
-      ["name", node.name],
       ["our kernel", kernel(node)],
       ["weight bytes", weightBytes([node])],
       ["operations per token", operations([node])],
