@@ -19,7 +19,8 @@ _FLOAT32_ROUNDING = 2**-21  # of the residual stream, which may dwarf what a blo
 
 
 def lengths(x: Floats) -> NDArray[np.float64]:
-    return np.sqrt(np.einsum("tc,tc->t", x, x, dtype=np.float64))
+    squares: NDArray[np.float64] = np.einsum("tc,tc->t", x, x, dtype=np.float64)
+    return np.sqrt(squares)
 
 
 @dataclass(frozen=True)

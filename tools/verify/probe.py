@@ -12,7 +12,6 @@ from lowering.text.files import read_text
 from lowering.text.tokenizer import load_tokenizer
 
 _SEEDED_TOKENS, _MOST_TEXT_TOKENS, _STEPS = 192, 2048, 32
-_PAST_WINDOW = 64  # enough for a ring to wrap
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model"}
 _PASSAGE = """\
 The ferry left the harbour at ten past six, as it had every morning for thirty-one years. Marta, \
@@ -40,6 +39,11 @@ class Probe:
     """How many cached steps follow it."""
 
 
+def tokens_past(window: int) -> int:
+    """Enough for a ring to wrap. The longer a window, the more it takes to see one key in it."""
+    return max(64, window // 4)
+
+
 def choose_probe(folder: Path, spec: Spec, text: Path | None, tokens: int | None) -> Probe:
     """Unless `tokens` says otherwise, the prompt passes the longest window."""
     context, window = spec.maximum_context, max(window or 0 for window in spec.windows())
@@ -50,7 +54,7 @@ def choose_probe(folder: Path, spec: Spec, text: Path | None, tokens: int | None
     ids = _text_ids(folder, text)
     if tokens is None:
         wanted = max(min(len(ids), _MOST_TEXT_TOKENS) or _SEEDED_TOKENS, 2)
-        wanted = max(wanted, window + _PAST_WINDOW if window else 0)
+        wanted = max(wanted, window + tokens_past(window) if window else 0)
         tokens = min(wanted, max(context - min(_STEPS, context // 4), window + 1))
     ids = ids[:tokens]
     prompt = ids + np.random.default_rng(0).integers(spec.vocabulary_size, size=tokens).tolist()

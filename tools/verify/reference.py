@@ -149,4 +149,5 @@ def _attend(query: Floats, heads: Heads, window: int | None) -> Floats:
 
 
 def _sigmoid(x: Floats) -> Floats:
-    return 1 / (1 + np.exp(-np.maximum(x, -80)))  # any lower, and the power overflows
+    odds_against: Floats = np.exp(-np.maximum(x, -80))  # any lower, and the power overflows
+    return 1 / (1 + odds_against)

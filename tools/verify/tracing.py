@@ -1,7 +1,7 @@
 """Run an export through the product's own runtime, and keep what each block gave."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnxruntime
 
 from lowering.manifest import MODEL_FILE
 from lowering.passes.errors import LoweringError
-from lowering.runtime.engine import Engine, reporting
+from lowering.runtime.engine import Engine, load_engine, reporting, session_options
 from lowering.runtime.sequence import Sequence
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.reference import runs
@@ -23,7 +23,13 @@ _CHUNK_TOKENS = 96
 
 
 def run_export(
-    load: Callable[[], Engine], model: ir.Model, places: list[Place], probe: Probe, shelf: Shelf
+    folder: Path,
+    provider: str,
+    threads: int | None,
+    model: ir.Model,
+    places: list[Place],
+    probe: Probe,
+    shelf: Shelf,
 ) -> list[int] | Fault:
     """Shelve the logits and block outputs. Returns the greedy tokens, or why the run stopped.
 
@@ -36,14 +42,11 @@ def run_export(
             return Fault(message=f"the export has no value named {name}", place=place)
         model.graph.outputs.append(values[name])
 
-    engine = load()
+    engine = load_engine(folder, provider, threads, kernels=True)
     greedy, stopped = _generate(engine, probe, shelf)
-    options, providers = engine.inference.get_session_options(), engine.inference.get_providers()
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(engine.folder)
-    )
+    options, providers = _options(engine, provider), engine.inference.get_providers()
     engine = replace(engine, inference=None)  # only one copy of the model is loaded at a time
-    with reporting(engine.folder / MODEL_FILE):
+    with reporting(folder / MODEL_FILE):
         content = ir.to_proto(model).SerializeToString()
         recorder = _Recorder(content, options, providers, enable_fallback=False)
     recorder.latest = dict.fromkeys(wanted, np.zeros(0, np.float32))
@@ -73,6 +76,19 @@ def _generate(engine: Engine, probe: Probe, shelf: Shelf) -> tuple[list[int], Fa
         shelf.append(TRIMMED_LOGITS, logits[None])
         greedy.append(int(logits.argmax()))
     return greedy, None
+
+
+def _options(engine: Engine, provider: str) -> onnxruntime.SessionOptions:
+    """The engine's own, for a graph that is loaded from memory."""
+    # The options that a session gives back have lost our kernels.
+    used = engine.inference.get_session_options()
+    options = session_options(provider) if engine.kernels else used
+    options.intra_op_num_threads = used.intra_op_num_threads
+    options.log_severity_level = used.log_severity_level
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(engine.folder)
+    )
+    return options
 
 
 class _Recorder(onnxruntime.InferenceSession):  # type: ignore[misc]

@@ -3,16 +3,16 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from itertools import product, starmap
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from lowering.manifest import MODEL_FILE, read_manifest
 from lowering.opening import open_source, source_weights
-from lowering.runtime.engine import load_engine
+from lowering.runtime.engine import thread_count
 from lowering.spec import Spec
 from lowering.text.files import reading
 from lowering.tools.verify.claims import manifest_faults, manifest_notes
@@ -56,10 +56,9 @@ def verify(
         return Report(faults=faults, notes=notes)
     probe = choose_probe(folder, spec, text, tokens)
 
-    with Shelf() as shelf:
+    with Shelf() as shelf, threadpool_limits(thread_count(threads)):
         progress("Running the export")
-        load = partial(load_engine, folder, provider, threads, kernels=True)
-        greedy = run_export(load, model, _places(spec), probe, shelf)
+        greedy = run_export(folder, provider, threads, model, _places(spec), probe, shelf)
         weight_checks = []
         for name, weight in weights.items():
             progress(f"Checking {name}")

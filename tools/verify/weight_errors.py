@@ -4,9 +4,10 @@ No bound is taken from the export's own scales, so a damaged scale cannot excuse
 """
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
-import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from lowering.passes.weights import BFLOAT16, FLOAT16, Weight
 from lowering.tools.verify.reference import read_rows
@@ -15,8 +16,14 @@ from lowering.tools.verify.rounding import GROUP, Floats, in_groups
 from lowering.tools.verify.stored import Stored
 
 _ROUNDED_TO = {"fp16": FLOAT16, "bf16": BFLOAT16}
-_MOST_STEPS = 1.0
-"""Rounding leaves 0.29 of a step on average and 0.5 at most. A searched scale also clips."""
+_HALF_GAPS = {FLOAT16: (2**-11, 2**-25), BFLOAT16: (2**-8, 2**-134)}  # relative, and subnormal
+
+# A scale that is refitted to one important channel is from a half to one and a half times the plain
+# one. So rounding stays within a whole step, and a peak keeps about half of its size.
+_MOST_CLIPPED = 0.7
+
+_Test = tuple[str, NDArray[Any], NDArray[Any]]
+"""What is measured, the errors, and their bounds."""
 
 
 def shape_faults(source: Mapping[str, Weight], stored: Mapping[str, Stored]) -> Iterator[Fault]:
@@ -29,26 +36,33 @@ def shape_faults(source: Mapping[str, Weight], stored: Mapping[str, Stored]) -> 
 
 
 def check_weight(name: str, source: Weight, stored: Stored, precision: str) -> Check:
-    """The worst group of 32 neighbours in a row, or the worst single float."""
-    return max(_checks(name, source, stored, precision), key=lambda check: check.share)
-
-
-def _checks(name: str, source: Weight, stored: Stored, precision: str) -> Iterator[Check]:
+    """The test and the element that come nearest to failing."""
+    checks = []
     for (run, true), (_, held) in zip(read_rows(source), read_rows(stored.weight), strict=True):
         if stored.code_bits:
-            errors = np.sqrt(np.square(in_groups(held - true)).mean(axis=2))
-            allowed = _code_bounds(true, stored.code_bits, stored.span, precision)
+            tests = _code_tests(true, held, stored.code_bits, stored.span, precision)
         else:
-            errors, allowed = np.abs(held - true), _float_bounds(name, true, stored, precision)
-        shares = errors / np.maximum(allowed, np.finfo(np.float32).tiny)
-        row, column = np.unravel_index(shares.argmax(), shares.shape)
-        detail = f"the error at row {run.start + row}"
-        if stored.code_bits:
-            detail = f"{detail}, columns {column * GROUP} to {(column + 1) * GROUP - 1}"
-        elif len(source.shape) > 1:
-            detail = f"{detail}, column {column}"
-        error, limit = errors[row, column].item(), allowed[row, column].item()
-        yield Check(subject=name, place=_place(name), error=error, allowed=limit, detail=detail)
+            tests = [
+                ("the error", np.abs(held - true), _float_bounds(name, true, stored, precision))
+            ]
+        for what, errors, allowed in tests:
+            shares = errors / np.maximum(allowed, np.finfo(np.float32).tiny)
+            at = row, column = np.unravel_index(shares.argmax(), shares.shape)
+            where = f"row {run.start + row}"
+            if stored.code_bits and shares.shape[1] > 1:
+                where += f", columns {column * GROUP} to {(column + 1) * GROUP - 1}"
+            elif shares.shape[1] > 1:
+                where += f", column {column}"
+            checks.append(
+                Check(
+                    subject=name,
+                    place=_place(name),
+                    error=errors[at],
+                    allowed=allowed[at],
+                    detail=f"{what} at {where}",
+                )
+            )
+    return max(checks, key=lambda check: check.share)
 
 
 def _float_bounds(name: str, true: Floats, stored: Stored, precision: str) -> Floats:
@@ -56,22 +70,32 @@ def _float_bounds(name: str, true: Floats, stored: Stored, precision: str) -> Fl
     dtype = stored.weight.dtype
     if name.endswith(".weight") and ".loop_gate." not in name:
         dtype = _ROUNDED_TO.get(precision, dtype)  # a target may widen it again
-    if precision in ("keep", "fp32") or dtype.itemsize > 2:
+    if precision in ("keep", "fp32") or dtype not in _HALF_GAPS:
         return np.zeros_like(true)
-    limits = ml_dtypes.finfo(dtype)
-    return np.maximum(np.abs(true), float(limits.smallest_normal)) * (float(limits.eps) / 2)
+    share, least = _HALF_GAPS[dtype]
+    bounds: Floats = np.maximum(np.abs(true) * share, least)
+    return bounds
 
 
-def _code_bounds(true: Floats, bits: int, span: int, precision: str) -> Floats:
-    """For the root mean square of each group's errors."""
-    peaks: Floats = np.abs(in_groups(true)).max(axis=2)
+def _code_tests(true: Floats, held: Floats, bits: int, span: int, precision: str) -> list[_Test]:
+    """A step is what plain rounding would use: a group's peak over half the codes."""
+    true, held = (np.ascontiguousarray(in_groups(x).transpose(2, 0, 1)) for x in (true, held))
+    errors, peaks = np.abs(held - true), np.abs(true).max(axis=0)
     sharing = max(span // GROUP, 1)
     span_peaks = peaks.reshape(len(peaks), -1, sharing).max(axis=2).repeat(sharing, axis=1)
     if precision == "keep":
-        return span_peaks * 2**-20  # a target may fold offsets differently, in float32
-    # A group's scale is a whole multiple of its span's, which is a float16.
-    finest = span_peaks / 2 ** (bits - 1) / 127 + float(np.finfo(np.float16).smallest_subnormal)
-    return _MOST_STEPS * (peaks / 2 ** (bits - 1) + finest)
+        # The codes are the source's own, but a target may fold their offsets in float32.
+        return [("the error", errors.max(axis=0), span_peaks * 2**-20)]
+
+    # A group's scale and offset are signed bytes times those of its span, which are float16.
+    steps = (peaks + span_peaks / 16 * (sharing > 1)) / 2 ** (bits - 1) + 2**-24
+    reachable = true.clip(held.min(axis=0), held.max(axis=0))
+    mean_steps = (errors.mean(axis=0) / steps).mean(keepdims=True)
+    return [
+        ("the rounding error", np.abs(held - reachable).max(axis=0), steps),
+        ("the clipping", errors.max(axis=0), np.maximum(_MOST_CLIPPED * peaks, steps)),
+        ("the mean error, in steps, of the rows that start", mean_steps, np.ones((1, 1))),
+    ]
 
 
 def _place(name: str) -> Place | None:

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowering.tools.verify.arithmetic import lengths
+from lowering.tools.verify.probe import tokens_past
 from lowering.tools.verify.reference import Reference
 from lowering.tools.verify.report import Check, Place
 from lowering.tools.verify.rounding import Floats
 
-_MOST_TOKENS, _FEWEST_TOKENS = 96, 8
+_FEWEST_TOKENS = 8
 _STANDARD_ERRORS = 6
 _FLOAT32_NOISE = 2**-20  # below this, the change is the reference's own rounding
 
@@ -39,7 +40,7 @@ def check_edge(
     window, block = reference.window(*place), place.block
     if not window or len(x) < window + _FEWEST_TOKENS:
         return None
-    start = max(window, len(x) - _MOST_TOKENS)
+    start = max(window, len(x) - tokens_past(window))
     rivals = [rival for rival in (window - 1, window + 1) if rival]
     heads = reference.heads(x, block)
     first = reference.heads(first_input, block) if place.loop else None
