@@ -22,9 +22,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno)
 
 set(sources ops/kernels)
-add_library(lowering_cpu MODULE
+add_library(registration OBJECT
   ${sources}/library.cc ${sources}/ops.cc ${sources}/call.cc
   ${sources}/cpu/instruction_sets.cc ${sources}/cpu/workers.cc)
+add_library(lowering_cpu MODULE)
+target_link_libraries(lowering_cpu PRIVATE registration)
 
 function(add_instruction_set name)
   string(TOUPPER ${name} macro)

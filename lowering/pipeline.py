@@ -21,7 +21,6 @@ from lowering.passes.split_blocks import split_blocks
 from lowering.passes.trim_positions import trim_positions
 from lowering.passes.use_stock_ops import use_stock_ops
 from lowering.passes.verify_graph import verify_graph
-from lowering.passes.weights import FLOAT32
 from lowering.targets import SPARE_SLOTS, Target
 
 
@@ -72,6 +71,5 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
 
 def _cache_type(model: ir.Model, target: Target) -> ir.DataType:
     """Float32 weights are computed in float32 throughout. Narrower ones get a 16-bit cache."""
-    weights = map(weight_of, matrices(model.graph))
-    wide = any(weight.dtype == FLOAT32 and not weight.quantization for weight in weights)
+    wide = any(weight_of(matrix).is_float32 for matrix in matrices(model.graph))
     return ir.DataType.FLOAT16 if target.own_ops and not wide else ir.DataType.FLOAT

@@ -58,6 +58,11 @@ class Weight:
         layout = self.quantization.layout
         return math.prod(self.shape) // layout.span * layout.span_bytes
 
+    @property
+    def is_float32(self) -> bool:
+        """As it is stored."""
+        return self.dtype == FLOAT32 and self.quantization is None
+
     def whole(self) -> NDArray[Any]:
         return self.rows(0, self.shape[0])
 

@@ -1,5 +1,6 @@
 """A model of a single node, to run an op by its kernel or by its body."""
 
+import kernel_host
 import onnx_ir as ir
 import onnxruntime
 
@@ -35,6 +36,8 @@ def one_op_session(op, case, kernels, output_dtypes=None):
 
 
 def run_op(op, case, kernels, output_dtypes=None):
+    if kernels and kernel_host.COMMAND:
+        return kernel_host.run_op(op, case)
     feeds = {f"in{i}": value_of(array) for i, array in enumerate(case.inputs)}
     session = one_op_session(op, case, kernels, output_dtypes)
     return [value.numpy() for value in session.run_with_ort_values(None, feeds)]

@@ -1,5 +1,5 @@
 // The few parts of onnxruntime's C API that we use. No wheel ships its headers, so they are
-// declared here, and tests/ops/api_offsets.cc checks them against the real header.
+// declared here, and tests/ops/native/api_offsets.cc checks them against the real header.
 #pragma once
 
 #include <cstddef>

@@ -1,5 +1,6 @@
 """The kernels and bodies on values that a careless version gets wrong."""
 
+import kernel_host
 import ml_dtypes
 import numpy as np
 import pytest
@@ -163,6 +164,7 @@ def test_a_cache_too_small_for_the_context_is_an_error(kernels):
         run_op(CACHED_ATTENTION, case, kernels)
 
 
+@pytest.mark.skipif(kernel_host.COMMAND != [], reason="binding needs onnxruntime itself")
 @either_way
 @pytest.mark.parametrize("seed", range(8))
 def test_one_buffer_may_be_both_past_and_present(kernels, seed):

@@ -156,7 +156,7 @@ def _llama_cpp(
         )
         logits = []
         for ids in prompts:
-            model.reset()  # type: ignore[no-untyped-call]
+            model.reset()
             model.eval(ids)
             logits.append(model.scores[: len(ids)].copy())
         model.close()

@@ -4,6 +4,7 @@ import resource
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from time import perf_counter, process_time
 from typing import Protocol
 
@@ -11,6 +12,8 @@ import numpy as np
 
 import lowering
 from lowering.runtime.batch import Batch
+
+Rates = dict[str, float]
 
 
 class Engine(Protocol):
@@ -58,7 +61,14 @@ def time_run(engine: Engine, vocabulary_size: int, prompt_tokens: int, steps: in
     return Timing(prompted - start, (end - prompted) / steps, busy)
 
 
+def medians(samples: list[Rates]) -> Rates:
+    return {key: median(sample[key] for sample in samples) for key in samples[0]}
+
+
 def peak_memory() -> int:
     """This process's highest resident size in bytes, mapped weights included."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # There, getrusage would count the parent's memory too.
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])

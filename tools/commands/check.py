@@ -16,9 +16,10 @@ def check(source: Source, window_policy: WindowPolicy = "exact") -> None:
     if opened.tensors is None or opened.remote:
         size, tensors = spec.parameter_count() * value_bytes, "not read"
     else:
-        weights = source_weights(opened, spec).values()
-        size, tensors = sum(weight.nbytes for weight in weights), "all accounted for"
-        value_bytes = max(weight.dtype.itemsize for weight in weights if len(weight.shape) == 2)
+        weights = source_weights(opened, spec)
+        size, tensors = sum(weight.nbytes for weight in weights.values()), "all accounted for"
+        # The cpu target's cache is float32 only for float32 weights.
+        value_bytes = 4 if weights["blocks.0.attention.key.weight"].is_float32 else 2
     for label, text in _summary(spec, size, tensors, value_bytes):
         print(f"{label:<14}{text}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import networkx as nx
-import pygraphviz  # type: ignore[import-untyped]
+import pygraphviz
 
 from lowering.tools.viewer.cost import costs
 from lowering.tools.viewer.figure import Figure

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import pygraphviz  # type: ignore[import-untyped]
+import pygraphviz
 
 from lowering.tools.viewer.figure import Box, Figure
 

@@ -8,7 +8,7 @@ from typing import cast
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 
 from lowering import readers
 from lowering.builder import build_graph

@@ -39,7 +39,8 @@ LOWERING_INLINE bool round_group(Floats (&x)[kVectors], ByteRow<kBits>& row, Ind
     x[v] -= to_floats(rounded) * step;
   }
   row.steps[group] = step;
-  row.biases[group] = nearest(splat(sum(rounded_total) * -(1 << (kBits - 1))))[0];
+  const bool finite = step < __builtin_inff();
+  row.biases[group] = finite ? static_cast<int32_t>(sum(rounded_total)) * -(1 << (kBits - 1)) : 0;
   row.totals[group] = sum(total);
   return sum(to_floats(balance)) >= 0;
 }

@@ -1,0 +1,17 @@
+# The kernels, linked into host.cc. .ci/kernels builds this in several ways.
+cmake_minimum_required(VERSION 3.20)
+project(kernel_host LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 20)
+
+set(root ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
+add_subdirectory(${root} kernels EXCLUDE_FROM_ALL)
+get_target_property(instruction_sets lowering_cpu LINK_LIBRARIES)
+add_executable(host host.cc)
+target_include_directories(host PRIVATE ${root}/ops/kernels)
+target_link_libraries(host PRIVATE ${instruction_sets} pthread)
+
+if(EMULATE_AVX512)
+  set_target_properties(avx512 PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-Wno-psabi")
+  target_include_directories(avx512 BEFORE PRIVATE emulated_avx512)
+  target_compile_options(registration PRIVATE "-D__builtin_cpu_supports(name)=true")
+endif()

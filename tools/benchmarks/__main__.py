@@ -1,0 +1,40 @@
+"""Run the benchmark, and write the docs' performance page and its chart from the results."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lowering.tools.benchmarks import speed, whole_jobs
+from lowering.tools.benchmarks.models import Models
+
+_SECTIONS: dict[str, Callable[[Models, int], Any]] = {
+    "main": speed.main_table,
+    "shapes": speed.other_shapes,
+    "genai": speed.in_genai,
+    "export": whole_jobs.exporting,
+    "text": whole_jobs.writing_text,
+}
+
+
+def main(
+    work: Annotated[Path, typer.Argument(help="Keeps the models (25 GB) and the results.")],
+    sections: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(_SECTIONS)}. By default, all.")
+    ] = None,
+    rounds: int = 3,
+    docs: Annotated[Path | None, typer.Option(help="Where to write the page.")] = None,
+) -> None:
+    """With --docs, a section that is not named keeps its results from an earlier run."""
+    if unknown := set(sections or ()) - set(_SECTIONS):
+        raise typer.BadParameter(f"there is no section {', '.join(sorted(unknown))}")
+    work.mkdir(parents=True, exist_ok=True)
+    files = {name: work / f"{name}.json" for name in _SECTIONS}
+    for name in sections or [name for name in _SECTIONS if not files[name].exists()]:
+        files[name].write_text(json.dumps(_SECTIONS[name](Models(work), rounds), indent=1))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,122 @@
+"""The engines that are compared, each timed in a fresh process of its own."""
+
+import json
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lowering.tools.benchmarks.measuring import Engine, OurEngine, Timing, peak_memory, time_run
+
+STEPS, THREADS = 32, 2
+_LOWEST_VOCABULARY = 1000  # timing does not depend on the ids, so these suit every model
+_Result = TypeVar("_Result")
+
+
+class Genai:
+    def __init__(self, folder: Path, threads: int, length: int, rows: int) -> None:
+        import onnxruntime_genai as genai
+
+        # Left to itself, genai takes half the cores.
+        options = {"session_options": {"intra_op_num_threads": threads}}
+        config = genai.Config(str(folder))
+        config.overlay(json.dumps({"model": {"decoder": options}}))
+        self._genai, self._model, self._rows = genai, genai.Model(config), rows
+        self._parameters = genai.GeneratorParams(self._model)
+        self._parameters.set_search_options(
+            max_length=length + 1, min_length=length, batch_size=rows
+        )
+        self._generator: Any = None
+
+    def restart(self) -> None:
+        self._generator = None  # frees its cache first
+        self._generator = self._genai.Generator(self._model, self._parameters)
+
+    def feed(self, ids: list[int]) -> None:
+        if self._rows > 1 and len(ids) == 1:  # a batch goes on only with tokens of its own
+            self._generator.generate_next_token()
+        else:
+            self._generator.append_tokens(np.array([ids] * self._rows, np.int32))
+        self._generator.get_logits()
+
+
+class LlamaCpp:
+    def __init__(self, file: Path, threads: int, length: int, flash: bool) -> None:
+        import llama_cpp
+
+        self._logits_of = llama_cpp.llama_get_logits_ith
+        self._model = llama_cpp.Llama(
+            str(file),
+            n_ctx=length,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=flash,
+            verbose=False,
+        )
+
+    def restart(self) -> None:
+        self._model.reset()
+
+    def feed(self, ids: list[int]) -> None:
+        self._model.eval(ids)
+
+    def likeliest(self) -> int:
+        logits = self._logits_of(self._model.ctx, -1)
+        return int(np.ctypeslib.as_array(logits, (self._model.n_vocab(),)).argmax())
+
+
+class Transformers:
+    def __init__(self, folder: Path, threads: int) -> None:
+        import torch
+        import transformers
+
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.bfloat16
+        )
+        self._tensor, self._cache = torch.tensor, None
+
+    def restart(self) -> None:
+        self._cache = None
+
+    def feed(self, ids: list[int]) -> None:
+        output = self._model(self._tensor([ids]), past_key_values=self._cache, logits_to_keep=1)
+        self._cache = output.past_key_values
+
+
+@dataclass(frozen=True)
+class Run:
+    """One engine on one model and prompt."""
+
+    engine: str
+    path: Path
+    prompt: int = 512
+    threads: int = THREADS
+    rows: int = 1
+
+    def open(self) -> Engine:
+        length = self.prompt + STEPS
+        match self.engine:
+            case "lowering":
+                return OurEngine(self.path, self.threads, rows=self.rows)
+            case "genai":
+                return Genai(self.path, self.threads, length, self.rows)
+            case "transformers":
+                return Transformers(self.path, self.threads)
+        return LlamaCpp(self.path, self.threads, length, flash=self.engine == "llama.cpp, flash")
+
+    def measure(self) -> tuple[Timing, int]:
+        """The timing after a short warm-up, and the peak memory."""
+        engine = self.open()
+        time_run(engine, _LOWEST_VOCABULARY, min(self.prompt, 32), 2)
+        return time_run(engine, _LOWEST_VOCABULARY, self.prompt, STEPS), peak_memory()
+
+
+def in_fresh_process(work: Callable[[], _Result]) -> _Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work).result()

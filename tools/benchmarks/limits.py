@@ -1,0 +1,52 @@
+"""The fastest that this machine could run a model, from its measured rates."""
+
+import json
+import math
+import platform
+import subprocess
+from pathlib import Path
+
+from lowering import ops
+from lowering.spec import Spec
+from lowering.tools.benchmarks.measuring import Rates
+
+
+def measure_rates(work: Path, threads: int) -> Rates:
+    """Bytes read a second, and operations a second in float32 and at each precision."""
+    program, kernels = work / "limits", Path(ops.__file__).with_name("kernels")
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    source = Path(__file__).with_suffix(".cc")
+    flags = ["-std=c++20", "-O2", native, "-ffp-contract=fast", "-pthread", f"-I{kernels}"]
+    subprocess.run(["c++", *flags, source, "-o", program], check=True)
+    rates: Rates = json.loads(subprocess.check_output([program, str(threads)]))
+    return rates
+
+
+def prompt_limit(spec: Spec, tokens: int, precision: str, rates: Rates) -> float:
+    """Tokens a second, on the positions that trimming leaves, with attention at the 16-bit rate."""
+    shapes = spec.weight_shapes()
+    block = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("blocks.0."))
+    per_key = 4 * spec.query_head_count * spec.width_per_head
+    seconds, positions = 0.0, 1
+    for layer, window in reversed(list(enumerate(spec.windows()))):
+        keys = window or tokens - positions / 2
+        if layer >= spec.block_count:
+            keys += tokens - positions / 2
+        seconds += positions * (2 * block / rates[precision] + per_key * keys / rates["keep"])
+        positions = min(positions + (window or tokens) - 1, tokens)
+    return tokens / seconds
+
+
+def cache_bytes(spec: Spec, tokens: int) -> int:
+    slot = 4 * spec.key_value_head_count * spec.width_per_head
+    return slot * sum(min(window or tokens, tokens) for window in spec.windows())
+
+
+def decode_limit(spec: Spec, tokens: int, weight_bytes: int, rates: Rates) -> float:
+    """Each loop reads the blocks' weights and the first loop's cache. The model's head is tied."""
+    head = spec.vocabulary_size * spec.model_width / spec.parameter_count()
+    weights = weight_bytes * (head + (1 - head) * spec.loop_count)
+    first_loop = 4 * spec.key_value_head_count * spec.width_per_head * spec.block_count * tokens
+    return rates["read"] / (
+        weights + cache_bytes(spec, tokens) + (spec.loop_count - 1) * first_loop
+    )
