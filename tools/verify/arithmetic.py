@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from lowering.tools.verify.report import Check, Place
 from lowering.tools.verify.rounding import Floats
 
+FEWEST_FOR_MEDIAN = 8
+
 # Noise has long tails, so the worst token gets more room than the median one.
 _MEDIAN_ROOM, _WORST_ROOM = 3, 6
 _FLOAT32_ROUNDING = 2**-21  # of the residual stream, which may dwarf what a block adds to it
@@ -48,7 +50,7 @@ def judge(subject: str, place: Place | None, errors: Errors, parts: Mapping[str,
     worst, typical = errors.measured.argmax(), np.median(errors.noise)
     checks = [check(errors.measured[worst], _WORST_ROOM * errors.noise.max(), f"token {worst}")]
     for name, part in parts.items():
-        if len(measured := errors.measured[part]) >= 8:
+        if len(measured := errors.measured[part]) >= FEWEST_FOR_MEDIAN:
             noise = max(np.median(errors.noise[part]), typical)
             checks.append(check(np.median(measured), _MEDIAN_ROOM * noise, f"the median {name}"))
     return max(checks, key=lambda check: check.share)

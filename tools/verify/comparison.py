@@ -1,10 +1,11 @@
 """Walk a traced run from the embedding to the logits, beside the reference."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lowering.tools.verify.arithmetic import Errors, judge, lengths, measure
+from lowering.tools.verify.arithmetic import FEWEST_FOR_MEDIAN, Errors, judge, measure
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.reference import Reference, runs
 from lowering.tools.verify.report import Check, Place
@@ -14,7 +15,6 @@ from lowering.tools.verify.tracing import EMBEDDED, LOGITS, TRIMMED_LOGITS
 from lowering.tools.verify.window_edge import Edge, check_edge
 
 LOGIT_ROWS = 128
-_TRIMMED_ROOM = 3
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Comparison:
     probe: Probe
     shelf: Shelf
     _latest: str = EMBEDDED
-    _noise_squares: float = 0.0
+    _noises: list[NDArray[np.float64]] = field(default_factory=list)
 
     def embedding(self, ids: list[int]) -> Check:
         exact = self.decoded.embed(ids)
@@ -53,20 +53,17 @@ class Comparison:
         """Two true runs may round differently, so each stage's noise can come between them."""
         last = len(self.probe.prompt) - 1
         full = self.shelf.read(LOGITS, slice(last, last + 1 + self.probe.steps))
-        gaps = lengths(self.shelf.read(TRIMMED_LOGITS) - full)
-        errors = gaps / max(lengths(full).mean(), np.finfo(np.float32).tiny)
-        return Check(
-            subject="the trimmed run",
-            error=errors.max(),
-            allowed=_TRIMMED_ROOM * self._noise_squares**0.5,
-            detail=f"the relative change in the logits of token {last + errors.argmax()}",
-        )
+        gaps = measure(self.shelf.read(TRIMMED_LOGITS), full, full).measured
+        errors = Errors(np.pad(gaps, (last, 0)), np.sqrt(np.square(self._noises).sum(axis=0)))
+        # What trimming spoils is felt most just after the prompt.
+        parts = {"early step": slice(last, last + FEWEST_FOR_MEDIAN), "step": slice(last, None)}
+        return judge("the trimmed run", None, errors, parts)
 
     def _twins(self) -> tuple[Reference, Reference]:
         return self.decoded, replace(self.decoded, rounding=self.rounding)
 
     def _judge(self, subject: str, place: Place | None, errors: Errors) -> Check:
-        self._noise_squares += np.median(errors.noise) ** 2
+        self._noises.append(errors.noise)
         prompt = len(self.probe.prompt)
         parts = {"prompt token": slice(prompt), "cached step": slice(prompt, None)}
         return judge(subject, place, errors, parts)

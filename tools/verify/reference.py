@@ -149,5 +149,6 @@ def _attend(query: Floats, heads: Heads, window: int | None) -> Floats:
 
 
 def _sigmoid(x: Floats) -> Floats:
-    odds_against: Floats = np.exp(-np.maximum(x, -80))  # any lower, and the power overflows
-    return 1 / (1 + odds_against)
+    # Any lower, and the power would overflow.
+    shares: Floats = np.reciprocal(1 + np.exp(-np.maximum(x, -80)))
+    return shares

@@ -54,7 +54,7 @@ def check_edge(
             Check(
                 subject=f"the window of {place}",
                 place=place,
-                error=max(slope, 0),
+                error=np.clip(slope, 0, 1),  # a wrong window gives no more, so the rest is noise
                 allowed=max(_STANDARD_ERRORS * doubt, 0.5),
                 detail=f"the likeness to a window of {rival}, in place of {window},",
             )

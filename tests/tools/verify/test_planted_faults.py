@@ -103,7 +103,7 @@ def test_trimming_too_much_is_found(looped_source, tmp_path, monkeypatch):
         return ((i, x, 3 if 3 < n < np.inf else n) for i, x, n in needs(*arguments))
 
     monkeypatch.setattr(trim_positions, "_needs", no_more_than_three)
-    out = lowering.export(looped_source, tmp_path / "out", "cpu", "int4")
+    out = lowering.export(looped_source, tmp_path / "out", "cpu", "bf16")
     (fault,) = failure(out, looped_source).faults
     assert fault.message.startswith("the trimmed run")
 
