@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+from threadpoolctl import threadpool_limits
 
 from lowering.manifest import MODEL_FILE, read_manifest
 from lowering.opening import open_source, source_weights
