@@ -10,16 +10,20 @@ import warnings
 import typer
 
 from lowering.passes.errors import LoweringError
+from lowering.tools.commands.bench import bench
 from lowering.tools.commands.check import check
 from lowering.tools.commands.export import export
+from lowering.tools.commands.refresh import refresh
 from lowering.tools.commands.run import run
+from lowering.tools.commands.verify import verify
+from lowering.tools.commands.view import view
 
 _REFUSED = 2
 
 
 def main() -> None:
     app = _application("Compile decoder language models to ONNX, and run them.")
-    for command in (export, check, run):
+    for command in (export, check, run, verify, bench, view, refresh):
         app.command()(command)
     _start(app)
 
