@@ -1,7 +1,6 @@
 #include "call.h"
 
 #include <algorithm>
-#include <memory>
 #include <stdexcept>
 
 namespace lowering {
@@ -42,16 +41,12 @@ Tensor Call::output(size_t index, const Shape& shape, Type type) const {
 
 Tensor Call::open(const ort::Value* value) const {
   require(value, "all its inputs and outputs");
-  ort::TypeAndShape* described = nullptr;
-  check(api_, api_.GetTensorTypeAndShape(value, &described));
-  auto release = [&](ort::TypeAndShape* owned) { api_.ReleaseTensorTypeAndShapeInfo(owned); };
-  std::unique_ptr<ort::TypeAndShape, decltype(release)> owner(described, release);
-
   Tensor tensor{};
-  check(api_, api_.GetDimensionsCount(described, &tensor.shape.rank));
+  const int64_t* sizes = nullptr;
+  check(api_, api_.GetTensorElementTypeAndShapeDataReference(value, &tensor.type, &sizes,
+                                                             &tensor.shape.rank));
   require(tensor.shape.rank <= Shape::kMostAxes, "no tensor of more than four axes");
-  check(api_, api_.GetDimensions(described, tensor.shape.axes, tensor.shape.rank));
-  check(api_, api_.GetTensorElementType(described, &tensor.type));
+  std::copy_n(sizes, tensor.shape.rank, tensor.shape.axes);
   check(api_, api_.GetTensorMutableData(value, &tensor.data));
   return tensor;
 }

@@ -7,12 +7,11 @@
 
 namespace lowering::ort {
 
-constexpr uint32_t kApiVersion = 18;
+constexpr uint32_t kApiVersion = 24;
 constexpr int kInvalidArgument = 2;
 
 struct Status;
 struct Value;
-struct TypeAndShape;
 struct KernelInfo;
 struct KernelContext;
 struct SessionOptions;
@@ -36,18 +35,15 @@ enum class Type : int {
   X(27, CustomOpDomain_Add, Status*(Domain*, const CustomOp*))                                     \
   X(28, AddCustomOpDomain, Status*(SessionOptions*, Domain*))                                      \
   X(51, GetTensorMutableData, Status*(const Value*, void**))                                       \
-  X(60, GetTensorElementType, Status*(const TypeAndShape*, Type*))                                 \
-  X(61, GetDimensionsCount, Status*(const TypeAndShape*, size_t*))                                 \
-  X(62, GetDimensions, Status*(const TypeAndShape*, int64_t*, size_t))                             \
-  X(65, GetTensorTypeAndShape, Status*(const Value*, TypeAndShape**))                              \
   X(85, KernelInfoGetAttribute_float, Status*(const KernelInfo*, const char*, float*))             \
   X(86, KernelInfoGetAttribute_int64, Status*(const KernelInfo*, const char*, int64_t*))           \
   X(90, KernelContext_GetInput, Status*(const KernelContext*, size_t, const Value**))              \
   X(91, KernelContext_GetOutput, Status*(KernelContext*, size_t, const int64_t*, size_t, Value**)) \
   X(93, ReleaseStatus, void(Status*))                                                              \
-  X(99, ReleaseTensorTypeAndShapeInfo, void(TypeAndShape*))                                        \
   X(274, KernelContext_ParallelFor,                                                                \
-    Status*(const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*))
+    Status*(const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*))                 \
+  X(414, GetTensorElementTypeAndShapeDataReference,                                                \
+    Status*(const Value*, Type*, const int64_t**, size_t*))
 
 struct Api {
 #define LOWERING_ENTRY(place, name, ...)                                  \

@@ -126,8 +126,7 @@ def test_rounding_activations_costs_no_more_than_half_a_step_each(seed):
     x = normal(random, 9, rows.codes.shape[1])
     weight = rows.dequantized()
     half_steps = np.abs(x).reshape(9, -1, 32).max(axis=2).repeat(32, axis=1) / 254
-    largest = np.abs(rows.group_terms()[..., 0]).repeat(rows.layout.group, axis=1)
-    bound = half_steps @ (largest * 2 ** (rows.layout.bits - 1)).T
+    bound = half_steps @ np.abs(weight).T
     assert (np.abs(quantized_product(x, rows) - x @ weight.T) < bound + 1e-4).all()
 
 

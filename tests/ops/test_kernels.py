@@ -20,10 +20,14 @@ def sample(name, seed):
     return case, run_op(OPS[name], case, kernels=False)
 
 
-def tolerance(name, case):
-    # Many rows times 16-bit weights go through 16-bit integers: errors of 2e-4 in outputs near 1.
-    rounded = name == "PanelLinear" and case.inputs[1].itemsize == 2
-    return 1.5e-3 if rounded and np.prod(case.inputs[0].shape[:2]) >= 24 else 2e-5
+def tolerance(name, case, wanted):
+    """Long inputs may go through 16-bit integers, whose errors are near 2e-4 of an output's size."""
+    tokens = np.prod(case.inputs[0].shape[:2])
+    if name == "PanelLinear" and case.inputs[1].itemsize == 2 and tokens >= 24:
+        return 1.5e-3
+    if name == "QuantizedLinear" and case.attributes["bits"] > 4 and tokens >= 96:
+        return 1.5e-3 * wanted.std(axis=(0, 1)).max()
+    return 2e-5
 
 
 def test_the_library_was_built_for_this_processor():
@@ -37,7 +41,7 @@ def test_a_kernel_agrees_with_its_body(name):
         case, expected = sample(name, seed)
         for got, wanted in zip(run_op(OPS[name], case, kernels=True), expected, strict=True):
             np.testing.assert_allclose(
-                got, wanted, rtol=2e-5, atol=tolerance(name, case), err_msg=f"seed {seed}"
+                got, wanted, rtol=2e-5, atol=tolerance(name, case, wanted), err_msg=f"seed {seed}"
             )
 
 

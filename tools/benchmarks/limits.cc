@@ -90,7 +90,8 @@ int main(int, char** words) {
   std::memset(memory, 1, size);
   const double bytes = std::max(reading<1>(memory, share), reading<4>(memory, share));
 
-  const double floats = operations<Floats>(1, [](Floats s, Floats a, Floats b) { return s + a * b; });
+  const double floats =
+      operations<Floats>(1, [](Floats s, Floats a, Floats b) { return s + a * b; });
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
   const double pairs = operations<Ints>(2, [](auto... x) { return add_pair_products(x...); });
 #else

@@ -7,6 +7,9 @@
 namespace lowering {
 namespace {
 
+// A token, and the guesses that are checked with it.
+constexpr Index kMostStepTokens = 17;
+
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
 constexpr Index most(Index a, Index b) { return a > b ? a : b; }
 constexpr Index divide_up(Index whole, Index part) { return (whole + part - 1) / part; }

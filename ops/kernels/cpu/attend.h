@@ -1,11 +1,10 @@
 // Attention of a tile of queries to a span of one head's cached keys, with a running softmax.
 //
 // A tile's rows are its tokens times the query heads that share the cached head, so each key is
-// read once for all of them. Keys and values are laid out as panels, a block at a time, and both
-// products are then the matrix kernel's.
+// read once for all of them.
 #pragma once
 
-#include "float_product.h"
+#include "scores.h"
 
 namespace lowering {
 namespace {
@@ -34,25 +33,8 @@ struct Span {
   const int64_t* mask;               // [columns]
   Index slots, head_width, reach;
   Index begin, end;  // columns
+  bool step;         // a token and its guesses, not part of a prompt
 };
-
-// keys[count, head_width] -> panel[head_width rounded up, kPanelWidth]. Spare lanes repeat a key.
-template <class T>
-void keys_to_panel(const T* keys, Index count, Index head_width, float* panel) {
-  for (Index lane = 0; lane < kPanelWidth; lane += kLanes) {
-    const T* rows[kLanes];
-    for (int i = 0; i < kLanes; ++i) rows[i] = keys + least(lane + i, count - 1) * head_width;
-    for_each_vector(
-        head_width, [&](Index channel, Index n) __attribute__((always_inline)) {
-          Floats square[kLanes];
-          LOWERING_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(rows[i] + channel, n);
-          transpose(square);
-          LOWERING_UNROLL for (int i = 0; i < kLanes; ++i) {
-            store(panel + (channel + i) * kPanelWidth + lane, square[i]);
-          }
-        });
-  }
-}
 
 // The first `width` channels of values[count, head_width] -> panel[count, kPanelWidth].
 template <class T>
@@ -105,8 +87,71 @@ Index attend_scratch_floats(Index rows, Index head_width) {
 }
 
 template <class T>
-void attend(const Span<T>& s, const Attended& attended, float* scratch) {
+void score_block(const Span<T>& s, Index column, Index count, Rows<float> scores, float* panel) {
   const Index rows = s.tokens * s.group, head_width = s.head_width;
+  const Rows<const float> queries{s.queries, head_width};
+  for (Index key = 0; key < count; key += kPanelWidth) {
+    const Index at = ((column + key) % s.slots) * head_width;
+    const Index first = most(0, column + key - s.first_query) * s.group;  // earlier rows see none
+    if (s.step) {
+      Upcoming keys{s.keys + at + 8 * head_width, head_width * Index{sizeof(T)}};
+      Upcoming values{s.values + at, keys.step};
+      for (Index row = first; row < rows; row += kTileRows, keys = values = {}) {
+        with_constant<kTileRows>(rows - row, [&]<int kRows>() {
+          score_by_dots<kRows>(scores.from(row, key), queries.from(row), s.keys + at, count - key,
+                               keys, values);
+        });
+      }
+      continue;
+    }
+    keys_to_panel(s.keys + at, count - key, head_width, panel);
+    for (Index row = first; row < rows; ++row) {
+      std::memset(scores[row] + key, 0, kPanelWidth * sizeof(float));
+    }
+    add_float_product(scores.from(first, key), queries.from(first), rows - first, panel, head_width,
+                      {s.values + at, kPanelWidth * sizeof(T)});
+  }
+}
+
+template <class T>
+void weigh_block(const Span<T>& s, Index column, Index count, Rows<float> scores,
+                 const Attended& attended) {
+  const Index width = round_up(count, kPanelWidth);
+  int32_t real[kKeyBlock], all_real = -(count == width);
+  for (Index key = 0; key < count; ++key) all_real &= real[key] = -(s.mask[column + key] != 0);
+  for (Index key = count; key < width; ++key) real[key] = 0;
+  for (Index token = 0, row = 0; token < s.tokens; ++token) {
+    const Index own = s.first_query + token - column, first = own - s.reach + 1;
+    for (Index member = 0; member < s.group; ++member, ++row) {
+      if (!all_real || first > 0 || own < count) {
+        hide(scores[row], width, real, first, own < count ? own : kKeyBlock);
+      }
+      weigh(scores[row], width, attended, row);
+    }
+  }
+}
+
+template <class T>
+void gather_block(const Span<T>& s, Index column, Index count, Rows<const float> weights,
+                  const Attended& attended, float* panel) {
+  const Index rows = s.tokens * s.group, head_width = s.head_width,
+              at = column % s.slots * head_width;
+  for (Index channel = 0; channel < head_width; channel += kPanelWidth) {
+    const Rows<float> sums = attended.values.from(0, channel);
+    const Rows<const T> values{s.values + at + channel, head_width};
+    const Upcoming next_keys{s.keys + at + count * (head_width + channel), kPanelWidth * sizeof(T)};
+    if (s.step && channel + kPanelWidth <= head_width) {
+      add_float_product(sums, weights, rows, values, count, next_keys);
+    } else {
+      values_to_panel(values.data, count, head_width, head_width - channel, panel);
+      add_float_product(sums, weights, rows, panel, count, next_keys);
+    }
+  }
+}
+
+template <class T>
+void attend(const Span<T>& s, const Attended& attended, float* scratch) {
+  const Index rows = s.tokens * s.group;
   const Rows<float> scores{scratch, kKeyBlock};
   float* panel = scores[rows];
   std::memset(attended.values.data, 0, rows * attended.values.stride * sizeof(float));
@@ -114,43 +159,12 @@ void attend(const Span<T>& s, const Attended& attended, float* scratch) {
     attended.highest[row] = -__FLT_MAX__;
     attended.total[row] = 0;
   }
-
   for (Index column = s.begin, count; column < s.end; column += count) {
-    const Index slot = column % s.slots;
-    count = least(least(kKeyBlock - column % kKeyBlock, s.end - column), s.slots - slot);
-    const Index width = round_up(count, kPanelWidth);
-    const T *keys = s.keys + slot * head_width, *values = s.values + slot * head_width;
-    constexpr Index kLine = kPanelWidth * sizeof(T);
-
-    std::memset(scores.data, 0, rows * kKeyBlock * sizeof(float));
-    for (Index key = 0; key < count; key += kPanelWidth) {
-      keys_to_panel(keys + key * head_width, count - key, head_width, panel);
-      const Index row = most(0, column + key - s.first_query) * s.group;  // earlier rows see none
-      add_float_product(scores.from(row, key), {s.queries + row * head_width, head_width},
-                        rows - row, panel, head_width, {values + key * head_width, kLine});
-    }
-
-    int32_t real[kKeyBlock] = {};
-    bool all_real = count == width;
-    for (Index key = 0; key < count; ++key) {
-      real[key] = s.mask[column + key] ? -1 : 0;
-      all_real &= real[key] != 0;
-    }
-    for (Index token = 0, row = 0; token < s.tokens; ++token) {
-      const Index own = s.first_query + token - column, first = own - s.reach + 1;
-      for (Index member = 0; member < s.group; ++member, ++row) {
-        if (!all_real || first > 0 || own < count) {
-          hide(scores[row], width, real, first, own < count ? own : kKeyBlock);
-        }
-        weigh(scores[row], width, attended, row);
-      }
-    }
-
-    for (Index channel = 0; channel < head_width; channel += kPanelWidth) {
-      values_to_panel(values + channel, count, head_width, head_width - channel, panel);
-      add_float_product(attended.values.from(0, channel), {scores.data, kKeyBlock}, rows, panel,
-                        count, {keys + count * (head_width + channel), kLine});
-    }
+    count =
+        least(least(kKeyBlock - column % kKeyBlock, s.end - column), s.slots - column % s.slots);
+    score_block(s, column, count, scores, panel);
+    weigh_block(s, column, count, scores, attended);
+    gather_block(s, column, count, {scores.data, kKeyBlock}, attended, panel);
   }
 }
 

@@ -10,7 +10,7 @@ constexpr Index kTileQueryRows = 192;
 // A step has one tile for each cached head, too few to share evenly, so its keys are split into
 // spans as well. Spans and blocks start at fixed columns. A token's result is then the same to the
 // bit, whether it comes alone or with guesses after it.
-constexpr Index kMostStepTokens = 17, kSpanKeys = 2 * kKeyBlock;
+constexpr Index kSpanKeys = 2 * kKeyBlock;
 
 // `head` counts through the batch.
 template <class T>
@@ -94,7 +94,7 @@ void attend_all(const AttentionProblem& p, const Cache& cache, const Workers& wo
     attend<T>({queries, first_query, tokens, p.group, slot_of<T>(cache.keys, cache, head, 0),
                slot_of<T>(cache.values, cache, head, 0), p.mask + head / cache.heads * p.columns,
                cache.slots, head_width, p.reach, most(begin, first_query - p.reach + 1),
-               least(begin + span_keys, first_query + tokens)},
+               least(begin + span_keys, first_query + tokens), step},
               Attended(memory, rows, head_width), work);
     if (spans == 1) finish(memory, head, first_token, rows);
   });

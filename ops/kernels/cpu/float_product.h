@@ -32,6 +32,16 @@ struct Rows {
   Rows from(Index row, Index column = 0) const { return {(*this)[row] + column, stride}; }
 };
 
+// A panel is a pointer to rows of kPanelWidth, or some of the columns of wider Rows.
+template <class T>
+LOWERING_INLINE T* row_of(T* panel, Index k) {
+  return panel + k * kPanelWidth;
+}
+template <class T>
+LOWERING_INLINE T* row_of(Rows<T> panel, Index k) {
+  return panel[k];
+}
+
 // Memory that is wanted soon. The loop that computes asks for `step` more bytes of it each turn, so
 // that waiting for memory overlaps with arithmetic.
 struct Upcoming {
@@ -48,38 +58,44 @@ struct Upcoming {
   }
 };
 
-template <int kRows, class T>
-__attribute__((noinline)) void add_tile_product(Rows<float> sums, Rows<const float> left,
-                                                const T* panel, Index depth, Upcoming upcoming) {
-  constexpr int kVectors = tile_vectors(kRows);
-  for (Index column = 0; column < kPanelWidth; column += kVectors * kLanes) {
-    Floats tile[kRows][kVectors] = {};
-    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) {
+// Products join a sum one by one, so it comes out the same however the depth is cut up.
+template <int kRows, class Panel>
+LOWERING_INLINE void add_tile_product(Rows<float> sums, Rows<const float> left, Panel panel,
+                                      Index depth, Upcoming upcoming) {
+  constexpr int kVectors = tile_vectors(kRows), kCount = kRows * kVectors;
+  _Pragma("GCC unroll 1") for (Index column = 0; column < kPanelWidth;
+                               column += kVectors * kLanes) {
+    auto place = [&](int i) { return sums[i / kVectors] + column + i % kVectors * kLanes; };
+    Floats tile[kCount];
+    LOWERING_UNROLL for (int i = 0; i < kCount; ++i) tile[i] = load(place(i));
+    _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
       upcoming.fetch(k);
-      const T* right = panel + k * kPanelWidth + column;
+      const auto* right = row_of(panel, k) + column;
       // The shorter side of the tile is held in registers while the longer one passes by.
-      LOWERING_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+      LOWERING_UNROLL for (int i = 0; i < kCount; ++i) {
         const int r = kRows < kVectors ? i % kRows : i / kVectors;
         const int v = kRows < kVectors ? i / kRows : i % kVectors;
-        tile[r][v] += left[r][k] * load(right + v * kLanes);
+        tile[r * kVectors + v] += left[r][k] * load(right + v * kLanes);
       }
     }
-    LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
-      LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* at = sums[r] + column + v * kLanes;
-        store(at, load(at) + tile[r][v]);
-      }
-    }
+    LOWERING_UNROLL for (int i = 0; i < kCount; ++i) store(place(i), tile[i]);
   }
 }
 
+// Apart from its callers, the loop has every register to itself.
+template <int kRows, class Panel>
+__attribute__((noinline)) void add_one_tile(Rows<float> sums, Rows<const float> left, Panel panel,
+                                            Index depth, Upcoming upcoming) {
+  add_tile_product<kRows>(sums, left, panel, depth, upcoming);
+}
+
 // sums[rows, kPanelWidth] += left[rows, depth] x panel[depth, kPanelWidth]
-template <class T>
-void add_float_product(Rows<float> sums, Rows<const float> left, Index rows, const T* panel,
+template <class Panel>
+void add_float_product(Rows<float> sums, Rows<const float> left, Index rows, Panel panel,
                        Index depth, Upcoming upcoming) {
   for (Index row = 0; row < rows; row += kTileRows) {
     with_constant<kTileRows>(rows - row, [&]<int kRows>() {
-      add_tile_product<kRows>(sums.from(row), left.from(row), panel, depth, upcoming);
+      add_one_tile<kRows>(sums.from(row), left.from(row), panel, depth, upcoming);
     });
   }
 }

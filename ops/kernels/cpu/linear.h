@@ -19,69 +19,52 @@ const T* weights_at(const Panels& panels, Index panel, Index start) {
   return static_cast<const T*>(panels.data) + (panel * panels.depth + start) * kPanelWidth;
 }
 
-// Adds `rows` of the block's tokens, from `row` on.
-template <class T>
-void add_in_floats(const LinearProblem<Panels>& p, const Block& block, Index row, Index rows) {
-  const T* panel = weights_at<T>(p.weight, block.panel, block.start);
-  const Rows<const float> x{p.x + block.start, p.weight.depth};
-  const Index ahead = block.tokens > 3 ? kBlockDepth * kPanelWidth : kFetchAhead / sizeof(T);
-  add_float_product(block.sums.from(row), x.from(block.first_token + row), rows, panel, block.depth,
-                    {panel + ahead, kPanelWidth * sizeof(T)});
-}
-
-#if defined(LOWERING_HAS_PAIR_PRODUCTS)
-
-// With fewer tokens, rounding the weights costs more than it saves.
-constexpr Index kFewestPairTokens = 24;
-
-template <class T>
-void multiply_in_pairs(const LinearProblem<Panels>& p, const Workers& workers) {
-  const Index count = divide_up(p.weight.depth, kBlockDepth) * p.tokens;
-  PairRow* all_rows = scratch<PairRow>(Scratch::kShared, count);
-  float* all_steps = scratch<float>(Scratch::kStaging, count);
-  round_blocks(p, workers, [&](const float* x, Index depth, Index i) {
-    all_steps[i] = round_row(x, depth, all_rows[i]);
-  });
-
-  multiply(p, workers, [&](const Block& block) {
-    const T* stored = weights_at<T>(p.weight, block.panel, block.start);
-    PairPanel panel;
-    if (!round_panel(stored, block.depth, panel))
-      return add_in_floats<T>(p, block, 0, block.tokens);
-    const Index first = block.start / kBlockDepth * p.tokens + block.first_token;
-    const float* steps = all_steps + first;
-    const Upcoming next_block{stored + block.depth * kPanelWidth, kPanelWidth * sizeof(T)};
-    for (Index row = 0, height, fetched = 0; row < block.tokens; row += height) {
-      while (fetched * block.tokens < (row + kTileRows) * kBlockDepth) next_block.fetch(fetched++);
-      // Tiles end where fitness changes, so a token's result never depends on its neighbours.
-      const bool fit = steps[row] >= 0;
-      const Index room = least(kTileRows, block.tokens - row);
-      for (height = 1; height < room && (steps[row + height] >= 0) == fit;) ++height;
-      if (!fit) {
-        add_in_floats<T>(p, block, row, height);
-        continue;
-      }
-      with_constant<kTileRows>(height, [&]<int kRows>() {
-        add_pair_product<kRows>(block.sums.from(row), all_rows + first + row, steps + row, panel,
-                                block.depth);
-      });
+template <int kRows, class T>
+__attribute__((noinline)) void add_streams(const LinearProblem<Panels>& p, const Streams& streams) {
+  constexpr Index kTurnDepth = kRows <= 2 ? 4 : 8, kRowBytes = kPanelWidth * sizeof(T);
+  constexpr Index kAhead = 512 / sizeof(T);
+  const Index depth = p.weight.depth, stride = streams.panel_step * depth * kPanelWidth;
+  const T* first = weights_at<T>(p.weight, streams.first_panel, 0);
+  auto turn =
+      [&, x = p.x, sums = streams.sums ](Index k, Index count) __attribute__((always_inline)) {
+    for (Index i = 0; i < streams.count; ++i) {
+      const T* panel = first + i * stride + k * kPanelWidth;
+      add_tile_product<kRows>({sums + i * kRows * kPanelWidth, kPanelWidth}, {x + k, depth}, panel,
+                              count, {panel + kAhead, kRowBytes});
     }
-  });
+  };
+  Index k = 0;
+  for (; k + kTurnDepth <= depth; k += kTurnDepth) turn(k, kTurnDepth);
+  for (; k < depth; ++k) turn(k, 1);
 }
 
+template <class T>
+void linear_in(const LinearProblem<Panels>& p, const Workers& workers) {
+  if (p.tokens <= kTileRows) {
+    return multiply_in_streams(p, workers, [&](const Streams& streams) {
+      with_constant<kTileRows>(p.tokens, [&]<int kRows>() { add_streams<kRows, T>(p, streams); });
+    });
+  }
+  auto stored = [&](const Block& b, float* = nullptr) {
+    return weights_at<T>(p.weight, b.panel, b.start);
+  };
+  auto next = [&](const Block& b) {
+    return Upcoming{stored(b) + b.depth * kPanelWidth, kPanelWidth * sizeof(T)};
+  };
+#if defined(LOWERING_HAS_PAIR_PRODUCTS)
+  // Float32 weights are computed in float32 throughout.
+  if constexpr (sizeof(T) < sizeof(float)) {
+    if (p.tokens >= kFewestPairTokens) return multiply_in_pairs(p, workers, stored, next);
+  }
 #endif
+  multiply_in_blocks(p, workers, [&](const Block& b) {
+    const Rows<const float> x{p.x + b.start, p.weight.depth};
+    add_float_product(b.sums, x.from(b.first_token), b.tokens, stored(b), b.depth, next(b));
+  });
+}
 
 void linear(const LinearProblem<Panels>& p, const Workers& workers) {
-  if (p.tokens == 0) return;
-  with_element_type(p.weight, [&]<class T>() {
-#if defined(LOWERING_HAS_PAIR_PRODUCTS)
-    // Float32 weights are computed in float32 throughout.
-    if constexpr (sizeof(T) < sizeof(float)) {
-      if (p.tokens >= kFewestPairTokens) return multiply_in_pairs<T>(p, workers);
-    }
-#endif
-    multiply(p, workers, [&](const Block& block) { add_in_floats<T>(p, block, 0, block.tokens); });
-  });
+  if (p.tokens > 0) with_element_type(p.weight, [&]<class T>() { linear_in<T>(p, workers); });
 }
 
 void embedding(const EmbeddingProblem<Panels>& p, const Workers& workers) {

@@ -6,7 +6,7 @@
 // marked as unfit, and the caller multiplies it in float32.
 #pragma once
 
-#include "float_product.h"
+#include "panel_tasks.h"
 
 namespace lowering {
 namespace {
@@ -26,7 +26,7 @@ struct Steps {
     for (int i = 0; i < kLanes; ++i) length[i] = __builtin_sqrtf(squares[i]);
     size = length / kBlockLength;
     // Where the squares underflow or overflow, every value comes out coarse.
-    inverse = (squares > 1e-30f) & (squares < 1e38f) ? 1.0f / size : Floats{};
+    inverse = ((squares > 1e-30f) & (squares < 1e38f)) ? 1.0f / size : Floats{};
   }
 };
 
@@ -96,20 +96,20 @@ __attribute__((noinline)) void add_pair_product(Rows<float> sums, const PairRow*
                                                 Index depth) {
   constexpr int kVectors = kTileVectors / kTileRows;
   const Index pairs = pair_count(depth);
+  const Upcoming next_rows{rows + kTileRows, kTileRows * 8 * sizeof(int32_t)};
   for (Index column = 0; column < kPanelWidth; column += kVectors * kLanes) {
     Ints tile[kRows][kVectors] = {};
     for (Index run = 0; run < pairs; run += 8) {
-      // The next tile's rows: a line for each row, every other run.
-      for (int line = 0; line < kTileRows / 2; ++line) {
-        __builtin_prefetch(reinterpret_cast<const char*>(rows + kTileRows) +
-                           (run / 8 * (kTileRows / 2) + line) * 64);
-      }
+      next_rows.fetch_lines(run / 8);
       LOWERING_UNROLL for (Index i = 0; i < 8; ++i) {
+        Ints right[kVectors];
+        LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
+          right[v] = read<Ints>(panel.pairs[run + i] + column + v * kLanes);
+        }
         LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
           const Ints left = rows[r].pairs[run + i] + Ints{};
           LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
-            const Ints right = read<Ints>(panel.pairs[run + i] + column + v * kLanes);
-            tile[r][v] = add_pair_products(tile[r][v], left, right);
+            tile[r][v] = add_pair_products(tile[r][v], left, right[v]);
           }
         }
       }
@@ -122,6 +122,50 @@ __attribute__((noinline)) void add_pair_product(Rows<float> sums, const PairRow*
       }
     }
   }
+}
+
+// With fewer tokens, rounding the weights costs more than it saves.
+constexpr Index kFewestPairTokens = 24;
+
+// `read(block, floats)` gives a block's weights, and may use `floats` to hold them. `next(block)`
+// is where the following block is stored, with the bytes of each of its rows.
+template <class Weight, class Read, class Next>
+void multiply_in_pairs(const LinearProblem<Weight>& p, const Workers& workers, Read read,
+                       Next next) {
+  const Index count = divide_up(p.weight.depth, kBlockDepth) * p.tokens;
+  PairRow* all_rows = scratch<PairRow>(Scratch::kShared, count);
+  float* all_steps = scratch<float>(Scratch::kStaging, count);
+  round_blocks(p, workers, [&](const float* x, Index depth, Index i) {
+    all_steps[i] = round_row(x, depth, all_rows[i]);
+  });
+
+  multiply_in_blocks(p, workers, [&](const Block& block) {
+    alignas(64) float floats[kBlockDepth * kPanelWidth];
+    const auto* weights = read(block, floats);
+    PairPanel panel;
+    const bool panel_fit = round_panel(weights, block.depth, panel);
+    const Index first = block.start / kBlockDepth * p.tokens + block.first_token;
+    const float* steps = all_steps + first;
+    const Rows<const float> x{p.x + block.first_token * p.weight.depth + block.start,
+                              p.weight.depth};
+    const Upcoming upcoming = next(block);
+    for (Index row = 0, height, fetched = 0; row < block.tokens; row += height) {
+      // Tiles end where fitness changes, so a token's result never depends on its neighbours.
+      const bool fit = steps[row] >= 0;
+      const Index room = least(kTileRows, block.tokens - row);
+      for (height = 1; height < room && (steps[row + height] >= 0) == fit;) ++height;
+      while (fetched * block.tokens < (row + height) * kBlockDepth) upcoming.fetch(fetched++);
+      if (!fit || !panel_fit) {
+        add_float_product(block.sums.from(row), x.from(row), height, weights, block.depth,
+                          {weights, 0});
+        continue;
+      }
+      with_constant<kTileRows>(height, [&]<int kRows>() {
+        add_pair_product<kRows>(block.sums.from(row), all_rows + first + row, steps + row, panel,
+                                block.depth);
+      });
+    }
+  });
 }
 
 #endif

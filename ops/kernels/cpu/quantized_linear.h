@@ -2,10 +2,13 @@
 #pragma once
 
 #include "byte_product.h"
-#include "panel_tasks.h"
+#include "pair_product.h"
+#include "quantized_layout.h"
 
 namespace lowering {
 namespace {
+
+using QuantizedProblem = LinearProblem<QuantizedPanels>;
 
 template <class Work>
 void with_bits(const QuantizedPanels& panels, Work work) {
@@ -15,79 +18,165 @@ void with_bits(const QuantizedPanels& panels, Work work) {
   work.template operator()<8>();
 }
 
-template <int kBits>
-void multiply_in_bytes(const LinearProblem<QuantizedPanels>& p, const Workers& workers) {
-  using Row = ByteRow<kBits>;
-  constexpr Index kMostPackedRows = 2, kRows = ByteDots<kBits>::kRows;
-  constexpr uint32_t kEveryGroup = ~0u;
-  const Index count = divide_up(p.weight.depth, kBlockDepth) * p.tokens;
-  Row* all_rows = scratch<Row>(Scratch::kShared, 2 * count);  // the remainders come second
-  uint32_t* all_coarse = scratch<uint32_t>(Scratch::kStaging, count);
-  round_blocks(p, workers, [&](const float* x, Index depth, Index i) {
-    all_coarse[i] = round_to_bytes(x, depth, all_rows[i], all_rows[count + i]);
-  });
+Index run_bytes(const QuantizedPanels& w) { return w.span_bytes * kRunDepth / w.span; }
 
-  const Index run_bytes = p.weight.span_bytes * kRunDepth / p.weight.span;
-  multiply(p, workers, [&](const Block& b) {
-    const Index first = b.start / kBlockDepth * p.tokens + b.first_token;
-    const Row* rows = all_rows + first;
-    const QuantizedBlock<kBits> block(p.weight, b.panel, b.start);
-    const PackedCodes<kBits> packed{block.runs};
-    if (b.tokens <= kMostPackedRows) {
-      const Upcoming upcoming{block.runs[0] + kFetchAhead, run_bytes};
-      with_constant<kMostPackedRows>(b.tokens, [&]<int kHeight>() {
-        add_byte_product<kHeight>(b.sums.data, rows, block, packed, kEveryGroup, upcoming);
-      });
-    } else {
-      const UnpackedCodes<kBits> codes(block);
-      // The first tile fetches the next block of weights, and the others the next tile of rows.
-      Upcoming upcoming{block.runs[0] + block.run_count * run_bytes, run_bytes};
-      for (Index row = 0; row < b.tokens; row += kRows) {
-        with_constant<kRows>(b.tokens - row, [&]<int kHeight>() {
-          add_byte_product<kHeight>(b.sums[row], rows + row, block, codes, kEveryGroup, upcoming);
-        });
-        upcoming = {rows + row + 2 * kRows, kRows * sizeof(Row) / kBlockRuns};
-      }
-    }
-    for (Index row = 0; row < b.tokens; ++row) {
-      if (const uint32_t coarse = all_coarse[first + row]) {
-        add_byte_product<1>(b.sums[row], rows + count + row, block, packed, coarse, {});
-      }
-    }
-    if (p.weight.offsets) {
-      add_float_product(b.sums, {rows->totals, sizeof(Row) / sizeof(float)}, b.tokens,
-                        block.offsets[0], b.depth / block.kGroupDepth, {rows, 0});
-    }
-  });
+const uint8_t* stored_at(const QuantizedPanels& w, Index panel, Index start) {
+  return w.data + (panel * w.depth + start) / kRunDepth * run_bytes(w);
 }
 
-void quantized_linear(const LinearProblem<QuantizedPanels>& p, const Workers& workers) {
-  if (p.tokens == 0) return;
-  with_bits(p.weight, [&]<int kBits>() { multiply_in_bytes<kBits>(p, workers); });
-}
-
-template <int kBits>
-void dequantize_row(const QuantizedPanels& table, Index id, float* output) {
-  const Index row = id % kPanelWidth, lane = row % kLanes;
-  for (Index start = 0; start < table.depth; start += kBlockDepth) {
-    const QuantizedBlock<kBits> block(table, id / kPanelWidth, start);
-    for (Index k = 0; k < block.run_count * kRunDepth; k += 4) {
-      const uint8_t* lines = block.runs[k / kRunDepth] + 4 * (row - lane);
-      const uint32_t quad = read_quad<kBits>(lines, k / 4 % kRunQuads)[lane];
-      const Index group = k / block.kGroupDepth;
-      for (int i = 0; i < 4; ++i) {
-        const int centred = static_cast<int>(quad >> 8 * i & 255) - (1 << (kBits - 1));
-        output[start + k + i] =
-            centred * block.scales[group][row] + (table.offsets ? block.offsets[group][row] : 0);
+// Steps, with or without guesses, all go this way, so their results agree to the bit.
+template <int kBits, int kRows>
+__attribute__((noinline)) void add_streams(const QuantizedProblem problem,
+                                           const RoundedInput<kBits> input, const Streams streams) {
+  const QuantizedPanels& weight = problem.weight;
+  const Index tokens = kRows == 1 ? 1 : problem.tokens, bytes = run_bytes(weight);
+  const Index stride = streams.panel_step * (weight.depth / kRunDepth) * bytes;
+  const uint8_t* ahead = stored_at(weight, streams.first_panel, 0) + bytes + 256;
+  for (Index start = 0; start < weight.depth; start += kRunDepth, ahead += bytes) {
+    const Index first = start / kBlockDepth * tokens;
+    for (Index stream = 0, fetched = 0; stream < streams.count; ++stream) {
+      // Memory is asked for a line from each stream in turn, which is the order it is fastest in.
+      for (; fetched * streams.count < (stream + 1) * bytes; fetched += 64) {
+        for (Index i = 0; i < streams.count; ++i) __builtin_prefetch(ahead + i * stride + fetched);
       }
+      const Rows<float> sums{streams.sums + stream * tokens * kPanelWidth, kPanelWidth};
+      const Index panel = streams.first_panel + stream * streams.panel_step;
+      for_each_group<kBits>(
+          weight, panel,
+          start, [&](auto codes, Index group, int first_quad) __attribute__((always_inline)) {
+            GroupTerms terms;
+            codes.read_terms(ByteDots<kBits>::kShift, terms);
+            for (Index row = 0; row < tokens; row += kRows) {
+              with_constant<kRows>(
+                  tokens - row, [&]<int kHeight>() __attribute__((always_inline)) {
+                    add_group_product<kHeight, kBits>(sums[row], input.rows + first + row, group,
+                                                      codes.lines, first_quad, terms);
+                  });
+            }
+            for (Index row = 0; row < tokens; ++row) {
+              if (__builtin_expect(input.coarse[first + row] >> group & 1, false)) {
+                add_group_product<1, kBits>(sums[row], input.remainders + first + row, group,
+                                            codes.lines, first_quad, terms);
+              }
+            }
+          });
     }
   }
 }
 
+// A block's codes and terms, unpacked once for many tiles of rows to use.
+template <int kBits>
+struct UnpackedBlock {
+  static constexpr Index kGroupDepth = group_depth(kBits), kGroups = kBlockDepth / kGroupDepth;
+  alignas(64) int32_t quads[kGroups][kGroupDepth / 4][kPanelWidth];
+  GroupTerms terms[kGroups];
+  Index groups;
+
+  UnpackedBlock(const QuantizedPanels& weight, const Block& b) : groups(b.depth / kGroupDepth) {
+    for (Index start = b.start; start < b.start + b.depth; start += kRunDepth) {
+      for_each_group<kBits>(
+          weight, b.panel,
+          start, [&](auto codes, Index group, int first_quad) __attribute__((always_inline)) {
+            codes.read_terms(ByteDots<kBits>::kShift, terms[group]);
+            for (Index lane = 0; lane < kPanelWidth; lane += kLanes) {
+              LOWERING_UNROLL for (int quad = 0; quad < kGroupDepth / 4; ++quad) {
+                write(quads[group][quad] + lane, codes(first_quad + quad, lane));
+              }
+            }
+          });
+    }
+  }
+
+  template <int kRows>
+  LOWERING_INLINE void add(float* sums, const ByteRow<kBits>* rows, Index group) const {
+    const uint8_t* lines = reinterpret_cast<const uint8_t*>(quads[group]);
+    add_group_product<kRows, 8>(sums, rows, group, lines, 0, terms[group]);
+  }
+};
+
+template <int kBits>
+void add_block(const QuantizedProblem& p, const RoundedInput<kBits>& input, const Block& b) {
+  const UnpackedBlock<kBits> block(p.weight, b);
+  const Index first = b.start / kBlockDepth * p.tokens + b.first_token;
+  const ByteRow<kBits>* rows = input.rows + first;
+  const Upcoming next_block{stored_at(p.weight, b.panel, b.start + b.depth), 64};
+  const Index lines = divide_up(kBlockDepth / kRunDepth * run_bytes(p.weight), 64);
+  for (Index row = 0, fetched = 0; row < b.tokens; row += kTileRows) {
+    while (fetched * b.tokens < (row + kTileRows) * lines) next_block.fetch(fetched++);
+    with_constant<kTileRows>(
+        b.tokens - row, [&]<int kRows>() __attribute__((noinline)) {
+          const Upcoming next_rows{rows + row + kTileRows,
+                                   kTileRows * sizeof(*rows) / block.kGroups};
+          for (Index group = 0; group < block.groups; ++group) {
+            next_rows.fetch_lines(group);
+            block.template add<kRows>(b.sums[row], rows + row, group);
+          }
+        });
+  }
+  for (Index row = 0; row < b.tokens; ++row) {
+    for (uint32_t coarse = input.coarse[first + row]; coarse; coarse &= coarse - 1) {
+      block.template add<1>(b.sums[row], input.remainders + first + row, __builtin_ctz(coarse));
+    }
+  }
+}
+
+// To weights[depth, kPanelWidth], for the rows from `lane` up to `end`.
+template <int kBits>
+void dequantize(const QuantizedPanels& weight, Index panel, Index first, Index depth, Index lane,
+                Index end, float* weights) {
+  for (Index start = first; start < first + depth; start += kRunDepth) {
+    for_each_group<kBits>(
+        weight, panel,
+        start, [&](auto codes, Index group, int first_quad) __attribute__((always_inline)) {
+          for (Index at = lane; at < end; at += kLanes) {
+            codes.dequantize(first_quad, at, weights + group * codes.kDepth * kPanelWidth);
+          }
+        });
+  }
+}
+
+template <int kBits>
+void quantized_linear_in(const QuantizedProblem& p, const Workers& workers) {
+#if defined(LOWERING_HAS_PAIR_PRODUCTS)
+  if (ByteDots<kBits>::kSlowerThanPairs && p.tokens >= 4 * kFewestPairTokens) {
+    auto read = [&](const Block& b, float* floats) {
+      dequantize<kBits>(p.weight, b.panel, b.start, b.depth, 0, kPanelWidth, floats);
+      return floats;
+    };
+    auto next = [&](const Block& b) {
+      return Upcoming{stored_at(p.weight, b.panel, b.start + b.depth),
+                      run_bytes(p.weight) / kRunDepth};
+    };
+    return multiply_in_pairs(p, workers, read, next);
+  }
+#endif
+  const RoundedInput<kBits> input(p, workers);
+  if (p.tokens > kMostStepTokens) {
+    return multiply_in_blocks(p, workers, [&](const Block& block) { add_block(p, input, block); });
+  }
+  multiply_in_streams(p, workers, [&](const Streams& streams) {
+    // Codes are unpacked in registers here, which leaves room for fewer rows.
+    p.tokens == 1 ? add_streams<kBits, 1>(p, input, streams)
+                  : add_streams<kBits, 4>(p, input, streams);
+  });
+}
+
+void quantized_linear(const QuantizedProblem& p, const Workers& workers) {
+  if (p.tokens > 0)
+    with_bits(p.weight, [&]<int kBits>() { quantized_linear_in<kBits>(p, workers); });
+}
+
 void quantized_embedding(const EmbeddingProblem<QuantizedPanels>& p, const Workers& workers) {
+  const Index width = p.table.depth;
   with_bits(p.table, [&]<int kBits>() {
-    for_each_row(workers, p.tokens, p.table.depth, [&](Index token) {
-      dequantize_row<kBits>(p.table, p.ids[token], p.output + token * p.table.depth);
+    for_each_row(workers, p.tokens, width, [&](Index token) {
+      const Index panel = p.ids[token] / kPanelWidth, row = p.ids[token] % kPanelWidth;
+      alignas(64) float weights[kBlockDepth][kPanelWidth];
+      for (Index start = 0; start < width; start += kBlockDepth) {
+        const Index depth = least(kBlockDepth, width - start);
+        dequantize<kBits>(p.table, panel, start, depth, row - row % kLanes, row + 1, weights[0]);
+        for (Index k = 0; k < depth; ++k) p.output[token * width + start + k] = weights[k][row];
+      }
     });
   });
 }

@@ -88,13 +88,13 @@ LOWERING_INLINE void store(int8_t* to, Ints values) {
       _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
   write(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
 }
-// Stops the compiler from regrouping a chain of additions, which makes it run out of registers.
-LOWERING_INLINE Ints in_register(Ints sums) {
-  asm volatile("" : "+x"(sums));
-  return sums;
-}
+// In assembly, because compilers regroup a chain of integer sums and then run out of registers.
 LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
-  return in_register(sums + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0"
+               : "+x"(sums), "=x"(products)
+               : "x"(a), "x"(b));
+  return sums;
 }
 #else
 LOWERING_INLINE Floats load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
@@ -114,6 +114,13 @@ LOWERING_INLINE void store(int8_t* to, Ints values) {
 
 // Stops the compiler from carrying loaded values across this point, for which it has no registers.
 LOWERING_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
+
+// Makes the compiler address memory from this one pointer, not from a register for each offset.
+template <class T>
+LOWERING_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
 
 // Subtracting zero changes no value, not even a negative zero, so this is a plain broadcast.
 LOWERING_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -189,6 +196,18 @@ LOWERING_INLINE void transpose(Floats (&rows)[kLanes]) {
     rows[i + kStep] = shuffle<Butterfly<kStep>::high>(a, b);
   }
   if constexpr (kStep > 1) transpose<kStep / 2>(rows);
+}
+
+// Lane i is the sum of vectors[i], for kLanes vectors.
+template <int kStep = 1>
+LOWERING_INLINE Floats sums_of(const Floats* vectors) {
+  if constexpr (kStep == kLanes) {
+    return *vectors;
+  } else {
+    constexpr int kHalf = kLanes / 2 / kStep;
+    const Floats a = sums_of<2 * kStep>(vectors), b = sums_of<2 * kStep>(vectors + kHalf);
+    return shuffle<Butterfly<kHalf>::low>(a, b) + shuffle<Butterfly<kHalf>::high>(a, b);
+  }
 }
 
 LOWERING_INLINE Ints lane_numbers() {

@@ -3,7 +3,6 @@
 //
 // With no arguments it lists the instruction sets. With `OP [ATTRIBUTE VALUE]...` it reads tensors
 // from standard input and writes the outputs, each as int64s (type, rank, sizes, bytes) and data.
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -37,8 +36,6 @@ const CustomOp* chosen;
 std::map<std::string, std::string> attributes;
 std::deque<Value> inputs, outputs;
 
-const Value& described(const TypeAndShape* info) { return *reinterpret_cast<const Value*>(info); }
-
 template <class Place, class Result>
 Status* give(Place* place, Result result) {
   *place = (Place)result;
@@ -51,14 +48,11 @@ Status* CreateCustomOpDomain(const char*, Domain**) { return nullptr; }
 Status* CustomOpDomain_Add(Domain*, const CustomOp* op) { return give(&ops.emplace_back(), op); }
 Status* AddCustomOpDomain(SessionOptions*, Domain*) { return nullptr; }
 Status* GetTensorMutableData(const Value* v, void** data) { return give(data, v->bytes.data()); }
-Status* GetTensorTypeAndShape(const Value* v, TypeAndShape** info) { return give(info, v); }
-Status* GetTensorElementType(const TypeAndShape* i, Type* t) { return give(t, described(i).type); }
-Status* GetDimensionsCount(const TypeAndShape* info, size_t* rank) {
-  return give(rank, described(info).shape.size());
-}
-Status* GetDimensions(const TypeAndShape* info, int64_t* sizes, size_t rank) {
-  std::copy_n(described(info).shape.begin(), rank, sizes);
-  return nullptr;
+Status* GetTensorElementTypeAndShapeDataReference(const Value* value, Type* type,
+                                                  const int64_t** sizes, size_t* rank) {
+  *type = value->type;
+  *sizes = value->shape.data();
+  return give(rank, value->shape.size());
 }
 Status* KernelInfoGetAttribute_float(const KernelInfo*, const char* name, float* value) {
   return give(value, std::stof(attributes.at(name)));
@@ -79,7 +73,6 @@ Status* KernelContext_GetOutput(KernelContext*, size_t index, const int64_t* siz
   return give(value, &outputs.back());
 }
 void ReleaseStatus(Status* status) { delete status; }
-void ReleaseTensorTypeAndShapeInfo(TypeAndShape*) {}
 Status* KernelContext_ParallelFor(const KernelContext*, void (*task)(void*, size_t), size_t count,
                                   size_t, void* state) {
   auto every_other = [&](size_t first) {
