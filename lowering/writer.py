@@ -1,5 +1,6 @@
 """Stream a lowered model's weights, and write its graph."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from lowering.manifest import MODEL_FILE, WEIGHTS_FILE
 
 Progress = Callable[[int, int], None]
 """Is told the bytes written so far, and their total."""
+
+_MOST_THREADS = 8
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -30,6 +33,8 @@ def write_model(model: ir.Model, folder: Path, progress: Progress) -> None:
         folder / MODEL_FILE,
         external_data=WEIGHTS_FILE,
         callback=starting,
+        max_workers=min(os.cpu_count() or 1, _MOST_THREADS),
+        max_in_flight_bytes=total + 1,  # each thread holds one piece, never a whole tensor
         alignment=4096,
         align_threshold=0,
     )

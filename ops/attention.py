@@ -90,7 +90,8 @@ def AttentionGradient(
     k = op.Unsqueeze(op.CastLike(op.Gather(keys, columns, axis=2), query), [2])
     v = op.Unsqueeze(op.CastLike(op.Gather(values, columns, axis=2), query), [2])
 
-    probabilities = own.AttentionWeights(query, keys, mask, window=window)
+    # Depending on d keeps this from being merged with the forward pass's own.
+    probabilities = own.AttentionWeights(op.Reshape(query, op.Shape(d)), keys, mask, window=window)
     weighted = probabilities * op.MatMul(d_out, op.Transpose(v, perm=[0, 1, 2, 4, 3]))
     d_scores = weighted - probabilities * op.ReduceSum(weighted, [4])
     d_q = op.MatMul(d_scores, k) / root

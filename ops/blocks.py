@@ -30,10 +30,10 @@ def to_blocks(
     layout, terms = rows.layout, rows.group_terms()
     codes = rows.codes.reshape(len(terms), -1, layout.group)
     middle = 1 << layout.bits - 1
-    codes = codes[..., ::2] | codes[..., 1::2] << 4 if layout.bits == 4 else codes + (128 - middle)
+    packed = codes[..., ::2] | codes[..., 1::2] << 4 if layout.bits == 4 else codes + (128 - middle)
     scales = terms[..., 0]
     offsets = terms[..., 1] + middle * scales if layout.offsets else np.zeros_like(scales[:, :1])
-    return codes.astype(np.uint8, copy=False), scales, offsets
+    return packed.astype(np.uint8, copy=False), scales, offsets
 
 
 def FromBlocks(codes: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Tensor:

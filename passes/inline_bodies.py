@@ -1,15 +1,81 @@
-"""Replace each of our ops with its body, so that none of them is left."""
+"""Replace each of our ops with its body, so that none of them is left.
+
+Every block's bodies hold the same constants and work out the same masks, so equal nodes are made
+once. onnx_ir's own inliner takes time quadratic in the number of calls.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
 
 import onnx_ir as ir
-from onnx_ir.passes.common import CommonSubexpressionEliminationPass, InlinePass
 
-from lowering.ops.catalog import embed_bodies
+from lowering.ops.catalog import OPS
 from lowering.ops.record import DOMAIN
+from lowering.passes.editing import take_over
+
+_Values = Sequence[ir.Value | None]
 
 
 def inline_bodies(model: ir.Model) -> None:
-    embed_bodies(model)
-    InlinePass()(model)
+    made: dict[Hashable, ir.Node] = {}
+    for call in [node for node in model.graph if node.domain == DOMAIN]:
+        outputs = _expand(call, call.op_type, call.inputs, call.attributes, made, is_outermost=True)
+        for new, old in zip(outputs, call.outputs, strict=True):
+            new.type, new.shape = old.type, old.shape
+        take_over(call, *outputs)
+    model.functions.clear()
     del model.opset_imports[DOMAIN]
-    # Every block's body works out the same mask and holds the same constants.
-    CommonSubexpressionEliminationPass()(model)
+
+
+def _expand(
+    call: ir.Node,
+    op_name: str,
+    inputs: _Values,
+    attributes: Mapping[str, ir.Attr],
+    made: dict[Hashable, ir.Node],
+    is_outermost: bool,
+) -> list[ir.Value]:
+    """Write an op's body in front of `call`, and return its outputs."""
+    body = _body(op_name)
+    values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, inputs, strict=True))
+    for node in body:
+        operands = [values.get(value) for value in node.inputs]
+        given = {name: _resolved(a, attributes) for name, a in node.attributes.items()}
+        # The call's own outputs take its names, so no other call may share them.
+        is_output = is_outermost and any(value.is_graph_output() for value in node.outputs)
+        if node.domain == DOMAIN:
+            results: _Values = _expand(call, node.op_type, operands, given, made, is_output)
+        else:
+            key = (node.op_type, *operands, *map(_identity, given.values()), is_output and call)
+            if key not in made:
+                made[key] = _copy(node, operands, given, call)
+            results = made[key].outputs
+        values.update(zip(node.outputs, results, strict=True))
+    return [value for output in body.outputs if (value := values[output]) is not None]
+
+
+@cache
+def _body(op_name: str) -> ir.Function:
+    return OPS[op_name].function()
+
+
+def _resolved(attribute: ir.Attr, given: Mapping[str, ir.Attr]) -> ir.Attr:
+    if attribute.ref_attr_name is None:
+        return attribute
+    return ir.Attr(attribute.name, attribute.type, given[attribute.ref_attr_name].value)
+
+
+def _identity(attribute: ir.Attr) -> Hashable:
+    value = attribute.value
+    if attribute.type == ir.AttributeType.TENSOR:
+        return value.dtype, value.shape.numpy(), value.tobytes()
+    return attribute.name, repr(value)
+
+
+def _copy(node: ir.Node, inputs: _Values, given: Mapping[str, ir.Attr], call: ir.Node) -> ir.Node:
+    copy = ir.Node(node.domain, node.op_type, inputs, given, num_outputs=len(node.outputs))
+    copy.metadata_props.update(call.metadata_props)
+    call.prepend(copy)
+    assert call.graph is not None
+    call.graph.opset_imports.setdefault(node.domain, 1)
+    return copy

@@ -1,6 +1,7 @@
 """Store each quantized matrix as codes, scales and offsets, for the targets without our kernels."""
 
-from functools import lru_cache
+from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from lowering.ops.blocks import BLOCK_EMBEDDING, FROM_BLOCKS, block_bits, to_blocks
 from lowering.ops.linear import EMBEDDING
+from lowering.ops.quantized import Layout
 from lowering.ops.standard import type_of
 from lowering.ops.stock import BLOCK_LINEAR, STOCK_LINEAR
 from lowering.passes.editing import (
@@ -21,43 +23,55 @@ from lowering.passes.editing import (
     weight_of,
 )
 from lowering.passes.encode_weights import matrices
-from lowering.passes.weights import FLOAT32, Quantization, Weight, WeightTensor, in_pieces
+from lowering.passes.weights import FLOAT32, Quantization, Weight, WeightTensor
+
+# Scales are written this many tensors after their codes, by when the codes' thread has finished.
+_DELAY = 16
 
 
 def split_blocks(model: ir.Model, stock_ops: bool) -> None:
     """With `stock_ops` products read the codes. Without, the matrix is unpacked in the graph."""
-    graph = model.graph
+    graph, delayed = model.graph, deque[ir.Value]()
     for codes in matrices(graph):
         weight = weight_of(codes)
         if weight.quantization is None:
             continue
-        layout, (outputs, inputs) = weight.quantization.layout, weight.shape
-        bits, groups = block_bits(layout), inputs // layout.group
-
-        shape = (outputs, groups, layout.group * bits // 8)
-        set_tensor(codes, _part(weight, 0, shape, np.dtype(np.uint8)))
-        scales = add_initializer(graph, f"{codes.name}.scales", _part(weight, 1, shape[:2]))
+        layout, parts = weight.quantization.layout, _Parts(weight.shape, weight.quantization)
+        set_tensor(codes, parts.tensor(0))
+        scales = add_initializer(graph, f"{codes.name}.scales", parts.tensor(1))
         if layout.offsets:
-            offsets = add_initializer(graph, f"{codes.name}.offsets", _part(weight, 2, shape[:2]))
+            offsets = add_initializer(graph, f"{codes.name}.offsets", parts.tensor(2))
         else:
-            offsets = shared_constant(graph, f"zeros[{outputs}]", np.zeros((outputs, 1), FLOAT32))
+            zeros = np.zeros((weight.shape[0], 1), FLOAT32)
+            offsets = shared_constant(graph, f"zeros[{len(zeros)}]", zeros)
+        _redirect_readers(layout, stock_ops, codes, scales, offsets)
 
-        unpacked = None
-        for node in codes.consumers():
-            x = node.inputs[0]
-            if node.op_type == EMBEDDING.name:
-                replace(node, BLOCK_EMBEDDING, x, codes, scales, offsets, bits=bits)
-            elif stock_ops:
-                sizes = {"inputs": inputs, "outputs": outputs, "bits": bits, "group": layout.group}
-                if layout.offsets:
-                    product = insert_before(node, BLOCK_LINEAR, x, codes, scales, **sizes)
-                    replace(node, "Add", *product.outputs, _offset_term(node, offsets, shape[1]))
-                else:
-                    replace(node, BLOCK_LINEAR, x, codes, scales, **sizes)
-            else:
-                if unpacked is None:
-                    unpacked = insert_before(node, FROM_BLOCKS, codes, scales, offsets, bits=bits)
-                node.replace_input_with(1, unpacked.outputs[0])
+        delayed += [scales, offsets]
+        for value in [codes, *(delayed.popleft() for _ in range(len(delayed) - _DELAY))]:
+            graph.register_initializer(graph.initializers.pop(str(value.name)))
+    for value in delayed:
+        graph.register_initializer(graph.initializers.pop(str(value.name)))
+
+
+def _redirect_readers(
+    layout: Layout, stock_ops: bool, codes: ir.Value, scales: ir.Value, offsets: ir.Value
+) -> None:
+    bits, (outputs, groups) = block_bits(layout), map(int, type_of(scales).shape)
+    sizes = {"inputs": groups * layout.group, "outputs": outputs, "group": layout.group}
+    unpacked = None
+    for node in codes.consumers():
+        x = node.inputs[0]
+        if node.op_type == EMBEDDING.name:
+            replace(node, BLOCK_EMBEDDING, x, codes, scales, offsets, bits=bits)
+        elif not stock_ops:
+            if unpacked is None:
+                unpacked = insert_before(node, FROM_BLOCKS, codes, scales, offsets, bits=bits)
+            node.replace_input_with(1, unpacked.outputs[0])
+        elif layout.offsets:
+            product = insert_before(node, BLOCK_LINEAR, x, codes, scales, bits=bits, **sizes)
+            replace(node, "Add", *product.outputs, _offset_term(node, offsets, groups))
+        else:
+            replace(node, BLOCK_LINEAR, x, codes, scales, bits=bits, **sizes)
 
 
 def _offset_term(linear: ir.Node, offsets: ir.Value, groups: int) -> ir.Value:
@@ -72,17 +86,37 @@ def _offset_term(linear: ir.Node, offsets: ir.Value, groups: int) -> ir.Value:
     return insert_before(linear, STOCK_LINEAR, sums, offsets).outputs[0]
 
 
-def _part(
-    weight: Weight, index: int, shape: tuple[int, ...], dtype: np.dtype[Any] = FLOAT32
-) -> WeightTensor:
-    def rows(start: int, stop: int) -> NDArray[Any]:
-        return _parts(weight.shape, weight.quantization)[index][start:stop]
+class _Parts:
+    """Reading a matrix's codes keeps its scales and offsets until they are read in turn.
 
-    return WeightTensor(Weight(shape, dtype, rows))
+    That saves quantizing it again for each of them. Any other order of reading works too.
+    """
 
+    def __init__(self, shape: tuple[int, ...], quantization: Quantization) -> None:
+        self._quantization = quantization
+        self._shape = shape[0], shape[1] // quantization.layout.group
+        self._kept: dict[int, list[NDArray[Any]]] = {}
 
-@lru_cache(maxsize=1)
-def _parts(shape: tuple[int, ...], codes: Quantization) -> list[NDArray[Any]]:
-    """A matrix's parts are written one after another, and are quantized once for all of them."""
-    pieces = in_pieces(lambda start, stop: to_blocks(codes.rows(start, stop)), shape)
-    return [np.concatenate(part) for part in zip(*pieces, strict=True)]
+    def tensor(self, part: int) -> WeightTensor:
+        """0 is the codes, 1 the scales and 2 the offsets."""
+        if part:
+            self._kept[part] = []
+            return WeightTensor(Weight(self._shape, FLOAT32, partial(self._terms, part)))
+        layout = self._quantization.layout
+        shape = (*self._shape, layout.group * block_bits(layout) // 8)
+        return WeightTensor(Weight(shape, np.dtype(np.uint8), self._codes))
+
+    def _codes(self, start: int, stop: int) -> NDArray[Any]:
+        parts = to_blocks(self._quantization.rows(start, stop))
+        for part, rows in self._kept.items():
+            if len(rows) == start:
+                rows.extend(parts[part])
+        return parts[0]
+
+    def _terms(self, part: int, start: int, stop: int) -> NDArray[Any]:
+        rows = self._kept[part]
+        if len(rows) < stop:
+            return to_blocks(self._quantization.rows(start, stop))[part]
+        if stop == self._shape[0]:
+            self._kept[part] = []
+        return np.stack(rows[start:stop])

@@ -1,12 +1,9 @@
 """Weights as lazy recipes. Nothing is read until the writer streams them, a few rows at a time."""
 
 import math
-import os
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -20,8 +17,6 @@ FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 _PIECE_ELEMENTS = 1 << 20  # small enough for each step of a recipe to stay in cache
-_THREADS = min(os.cpu_count() or 1, 8)
-_Piece = TypeVar("_Piece")
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,9 @@ class Weight:
         return self.rows(0, self.shape[0])
 
     def pieces(self) -> Iterator[NDArray[Any]]:
-        return in_pieces(self.rows, self.shape)
+        step = max(1, _PIECE_ELEMENTS // math.prod(self.shape[1:]))
+        for start in range(0, self.shape[0], step):
+            yield self.rows(start, min(start + step, self.shape[0]))
 
     def mapped(
         self, convert: Callable[[NDArray[Any]], NDArray[Any]], dtype: np.dtype[Any]
@@ -77,20 +74,6 @@ class Weight:
 
     def widened(self) -> "Weight":
         return self.mapped(lambda values: values.astype(FLOAT32, copy=False), FLOAT32)
-
-
-def in_pieces(read: Callable[[int, int], _Piece], shape: tuple[int, ...]) -> Iterator[_Piece]:
-    """All the rows of `shape`, in order. A few threads read a bounded number of pieces ahead."""
-    step = max(1, _PIECE_ELEMENTS // math.prod(shape[1:]))
-    # The first piece is read alone, so that threads never race to set up what the pieces share.
-    yield read(0, min(step, shape[0]))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        ahead: deque[Future[_Piece]] = deque()
-        for start in range(step, shape[0], step):
-            ahead.append(pool.submit(read, start, min(start + step, shape[0])))
-            if len(ahead) > 2 * _THREADS:
-                yield ahead.popleft().result()
-        yield from (piece.result() for piece in ahead)
 
 
 def all_finite(values: NDArray[Any]) -> bool:

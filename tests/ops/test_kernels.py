@@ -21,7 +21,7 @@ def sample(name, seed):
 
 
 def tolerance(name, case, wanted):
-    """Long inputs may go through 16-bit integers, whose errors are near 2e-4 of an output's size."""
+    """Long inputs may go through 16-bit integers, with errors near 2e-4 of an output's size."""
     tokens = np.prod(case.inputs[0].shape[:2])
     if name == "PanelLinear" and case.inputs[1].itemsize == 2 and tokens >= 24:
         return 1.5e-3
