@@ -9,6 +9,7 @@ import typer
 
 from lowering.tools.benchmarks import speed, whole_jobs
 from lowering.tools.benchmarks.models import Models
+from lowering.tools.benchmarks.page import write_page
 
 _SECTIONS: dict[str, Callable[[Models, int], Any]] = {
     "main": speed.main_table,
@@ -22,18 +23,21 @@ _SECTIONS: dict[str, Callable[[Models, int], Any]] = {
 def main(
     work: Annotated[Path, typer.Argument(help="Keeps the models (25 GB) and the results.")],
     sections: Annotated[
-        list[str] | None, typer.Argument(help=f"Of {', '.join(_SECTIONS)}. By default, all.")
+        list[str] | None,
+        typer.Argument(help=f"Of {', '.join(_SECTIONS)}. By default, those with no results yet."),
     ] = None,
     rounds: int = 3,
     docs: Annotated[Path | None, typer.Option(help="Where to write the page.")] = None,
 ) -> None:
-    """With --docs, a section that is not named keeps its results from an earlier run."""
+    """Measure, and keep each section's results in WORK as JSON."""
     if unknown := set(sections or ()) - set(_SECTIONS):
         raise typer.BadParameter(f"there is no section {', '.join(sorted(unknown))}")
     work.mkdir(parents=True, exist_ok=True)
     files = {name: work / f"{name}.json" for name in _SECTIONS}
     for name in sections or [name for name in _SECTIONS if not files[name].exists()]:
         files[name].write_text(json.dumps(_SECTIONS[name](Models(work), rounds), indent=1))
+    if docs:
+        write_page(docs, {name: json.loads(file.read_bytes()) for name, file in files.items()})
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ double reading(const char* memory, Index share) {
     for (Index at = 0; at < share / kStreams; at += 64) {
       LOWERING_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
         const char* line = memory + thread * share + stream * (share / kStreams) + at;
-        __builtin_prefetch(line + 2048);
+        __builtin_prefetch(line + 512);
         all ^= read<Ints>(line);
       }
     }
@@ -82,13 +82,13 @@ double reading(const char* memory, Index share) {
 
 int main(int, char** words) {
   threads = std::atoi(words[1]);
-  const Index size = Index{1} << 30, share = size / threads / 4096 * 4096;
+  const Index size = Index{1} << 30, share = size / threads / 61440 * 61440;
   char* memory = static_cast<char*>(std::aligned_alloc(1 << 21, size));
 #if defined(MADV_HUGEPAGE)
   madvise(memory, size, MADV_HUGEPAGE);
 #endif
   std::memset(memory, 1, size);
-  const double bytes = std::max(reading<1>(memory, share), reading<4>(memory, share));
+  const double bytes = std::max(reading<2>(memory, share), reading<4>(memory, share));
 
   const double floats =
       operations<Floats>(1, [](Floats s, Floats a, Floats b) { return s + a * b; });

@@ -76,12 +76,14 @@ def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
                     "decode_limit": limits.decode_limit(spec, prompt + STEPS // 2, weights, rates),
                     "weights_and_cache": weights + limits.cache_bytes(spec, prompt + STEPS),
                 }
-            table.append({"precision": precision, "prompt": prompt, "rates": rates, **results})
+            table.append(
+                {"precision": precision, "prompt": prompt, "rates": rates, "engines": results}
+            )
     return table
 
 
 def other_shapes(models: Models, rounds: int) -> dict[str, dict[str, Rates]]:
-    cases = {}
+    cases: dict[str, dict[str, Run]] = {}
     for precision in ("keep", "int4"):
         main = _contenders(models, MAIN, precision)
         ours_and_genai = {name: main[name] for name in ("lowering", "genai")}

@@ -1,0 +1,78 @@
+"""The docs' performance page, from the benchmark's results. Its words are in page.md.jinja."""
+
+import platform
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from lowering.ops.library import instruction_sets
+from lowering.tools.benchmarks.chart import draw_chart
+from lowering.tools.benchmarks.measuring import Rates
+
+_CASES = [
+    ("lowering", "prompt", 512),
+    ("lowering", "prompt", 4096),
+    ("lowering", "decode", 512),
+    ("lowering", "decode", 4096),
+    ("lowering, looped", "prompt", 4096),
+    ("lowering, looped", "decode", 4096),
+]
+_GOALS = {
+    "keep": (1.3, 1.5, 1.0, 1.3, 2, 1.2),
+    "int8": (2.5, 2.2, 1.2, 1.6, 3, 1.5),
+    "int4": (2.2, 2.2, 1.3, 1.7, 3, 1.5),
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    precision: str
+    case: str
+    ours: float
+    peer: str
+    theirs: float
+    goal: float
+    limit: float
+
+
+def best_peer(results: Mapping[str, Rates], measure: str) -> tuple[str, float]:
+    peers = (name for name in results if "lowering" not in name)
+    best = max(peers, key=lambda name: results[name][measure])
+    return best, results[best][measure]
+
+
+def _cells(table: list[dict[str, Any]]) -> Iterator[Cell]:
+    rows = {(row["precision"], row["prompt"]): row["engines"] for row in table}
+    for precision, goals in _GOALS.items():
+        for (engine, measure, prompt), goal in zip(_CASES, goals, strict=True):
+            ours: Rates = rows[precision, prompt][engine]
+            peer, theirs = best_peer(rows[precision, prompt], measure)
+            case = f"prompt {prompt}" if measure == "prompt" else f"decode at {prompt}"
+            if "looped" in engine:
+                case, peer, theirs = f"looped: {case}", f"half of {peer}", theirs / 2
+            yield Cell(precision, case, ours[measure], peer, theirs, goal, ours[f"{measure}_limit"])
+
+
+def write_page(docs: Path, results: Mapping[str, Any]) -> None:
+    cells = list(_cells(results["main"]))
+    ratios: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for cell in cells:
+        ratios[cell.case][cell.precision] = cell.ours / cell.theirs
+    (docs / "performance.svg").write_text(draw_chart(ratios), "utf-8")
+
+    text = Path(__file__).with_name("page.md.jinja").read_text("utf-8")
+    template = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    page = template.render(
+        **results,
+        cells=cells,
+        best_peer=best_peer,
+        version=version,
+        machine=platform.machine(),
+        instruction_set=instruction_sets()[0],
+    )
+    (docs / "performance.md").write_text(page + "\n", "utf-8")
