@@ -16,6 +16,11 @@ Floats = NDArray[np.float32]
 _STRETCHES = (0.0, -1.0, 0.7)
 _STRETCHES_WITH_OFFSETS = (0.0, -0.7, 0.7)
 
+# Fitted to one important weight alone, a scale may shrink by half and cut off the group's peak,
+# whose channel may be quiet only on the tokens that were tried. So it may shrink by this many
+# steps, or by this share of the peak if that is more.
+_MOST_CLIPPED_STEPS, _MOST_CLIPPED_SHARE = 2, 1 / 16
+
 _NEGLIGIBLE = 1e-30  # far below any float16, and safe to divide by
 
 
@@ -31,8 +36,8 @@ def fit_scales(values: Floats, importance: Floats, bits: int) -> Floats:
         np.rint(codes, out=codes).clip(-half, half - 1, out=codes)
         agreements[index] = _dot(codes, weighted)
         energies[index] = _dot(np.square(codes, out=codes), importance)
-    scales = agreements * inverse(energies)
-    return _best(scales, scales * agreements)
+    least = np.maximum(high, -low) * (_unclipped_share(half) / half)
+    return _best(*_refit(agreements, energies, least))
 
 
 def fit_scales_and_anchors(
@@ -59,14 +64,26 @@ def fit_scales_and_anchors(
         means[index] = np.multiply(codes, importance, out=weighted).sum(axis=0)
         agreements[index] = _dot(weighted, centred)
         energies[index] = _dot(weighted, codes)
-    scales = agreements * inverse(energies - means * means)
-    gains = scales * agreements
+    # The whole loss may fall on one side, and the range is up to twice the peak.
+    least = (high - low) * ((1 + _unclipped_share(1 << bits - 1)) / 2 / top)
+    scales, gains = _refit(agreements, energies - means * means, least)
     return _best(scales, gains), mean, _best(means - firsts, gains)
 
 
 def inverse(values: Floats) -> Floats:
     """1 / values, and 0 for the scale of an empty group."""
     return np.reciprocal(np.where(np.abs(values) < _NEGLIGIBLE, np.float32(np.inf), values))
+
+
+def _unclipped_share(steps_to_peak: int) -> float:
+    return 1 - max(_MOST_CLIPPED_STEPS / steps_to_peak, _MOST_CLIPPED_SHARE)
+
+
+def _refit(agreements: Floats, energies: Floats, least: Floats) -> tuple[Floats, Floats]:
+    """Each candidate's best scale of at least that size, and the energy that it explains."""
+    scales = agreements * inverse(energies)
+    scales = np.copysign(np.maximum(np.abs(scales), least), scales)
+    return scales, scales * (2 * agreements - scales * energies)
 
 
 def _dot(a: Floats, b: Floats) -> Floats:

@@ -134,3 +134,13 @@ def test_importance_lowers_the_weighted_error(layout):
     values, importance = normal(200, 256), np.exp(2 * normal(256, seed=1))
     weighted, plain = (error(values, layout, given) for given in (importance, None))
     assert rms(weighted * importance**0.5) < rms(plain * importance**0.5)
+
+
+@every_layout
+@pytest.mark.parametrize("dominant", [[3], [3, 20]])
+def test_dominant_channels_do_not_cut_off_a_quiet_channels_peak(layout, dominant):
+    values, importance = normal(500, 256), np.ones((8, 32), np.float32)
+    importance[:, dominant] = 1e6
+    errors = np.abs(error(values, layout, importance.ravel())).reshape(-1, 32).max(axis=1)
+    shares = errors / np.abs(values).reshape(-1, 32).max(axis=1)
+    assert shares.max() < {4: 0.4, 5: 0.2, 6: 0.1, 8: 0.08}[layout.bits]

@@ -18,9 +18,13 @@ from lowering.tools.verify.stored import Stored
 _ROUNDED_TO = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _HALF_GAPS = {FLOAT16: (2**-11, 2**-25), BFLOAT16: (2**-8, 2**-134)}  # relative, and subnormal
 
-# A scale that is refitted to one important channel is from a half to one and a half times the plain
-# one. So rounding stays within a whole step, and a peak keeps about half of its size.
-_MOST_CLIPPED = 0.7
+# A scale that is refitted to one important channel may grow by half, so rounding stays within a
+# whole step. It may shrink by two steps or a sixteenth. A peak loses up to two steps more, to the
+# shorter side of signed codes or the placing of an offset, and to the rounding of the scale.
+_SHRUNK_STEPS, _SHRUNK_SHARE, _FURTHER_STEPS = 2, 1 / 16, 2
+# Offsets count in 127ths of the span's largest, which a grown scale takes half as far again as
+# the span's peak. Half of one can be most of a quiet group.
+_OFFSET_ROUNDING = 1.6 / 254
 
 _Test = tuple[str, NDArray[Any], NDArray[Any]]
 """What is measured, the errors, and their bounds."""
@@ -91,9 +95,12 @@ def _code_tests(true: Floats, held: Floats, bits: int, span: int, precision: str
     steps = (peaks + span_peaks / 16 * (sharing > 1)) / 2 ** (bits - 1) + 2**-24
     reachable = true.clip(held.min(axis=0), held.max(axis=0))
     mean_steps = (errors.mean(axis=0) / steps).mean(keepdims=True)
+    own_steps = peaks / 2 ** (bits - 1) + 2**-24
+    clipping = np.maximum(_SHRUNK_STEPS * own_steps, _SHRUNK_SHARE * peaks)
+    clipping += _FURTHER_STEPS * own_steps + _OFFSET_ROUNDING * span_peaks * (sharing > 1)
     return [
         ("the rounding error", np.abs(held - reachable).max(axis=0), steps),
-        ("the clipping", errors.max(axis=0), np.maximum(_MOST_CLIPPED * peaks, steps)),
+        ("the clipping", errors.max(axis=0), clipping),
         ("the mean error, in steps, of the rows that start", mean_steps, np.ones((1, 1))),
     ]
 

@@ -62,6 +62,15 @@ def test_a_few_damaged_bytes_are_found(options, looped_source, tmp_path):
     ]
 
 
+def test_a_clipped_peak_is_found_at_int8(looped, looped_source, forge):
+    clipped = looped.arrays[QUERY].copy()
+    peak = np.abs(clipped[5, :32]).max()
+    clipped[5, :32] = clipped[5, :32].clip(-0.8 * peak, 0.8 * peak)
+    out = forge(looped.changed({QUERY: clipped}), looped_source, "cpu", "int8")
+    (fault,) = failure(out, looped_source).faults
+    assert fault.message.startswith(f"{QUERY}: the clipping at row 5")
+
+
 @pytest.mark.parametrize(("target", "change"), [("cpu", -1), ("cpu", 0), ("ort", 1)])
 def test_a_long_window_is_measured_to_the_token(target, change, make_model, forge, tmp_path):
     sizes = {"maximum_context": 2048, "query_head_count": 2, "block_count": 1}

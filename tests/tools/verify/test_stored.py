@@ -2,7 +2,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from lowering.ops.quantized import Layout
 from lowering.ops.quantized_panels import layout_attributes, sample_rows, to_quantized_panels
+from lowering.passes.quantize import quantize
 from lowering.passes.weights import Weight
 from lowering.tools.verify.stored import Stored, stored_weights
 from lowering.tools.verify.weight_errors import check_weight
@@ -69,3 +71,13 @@ def test_a_kept_weight_may_not_be_rounded():
     stored = Stored(weight_of(true.astype(np.float16)))
     assert not check_weight("w.weight", weight_of(true), stored, "fp16").faults()
     assert check_weight("w.weight", weight_of(true), stored, "keep").faults()
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+@pytest.mark.parametrize("loudness", [0.001, 0.005, 0.02])
+def test_quiet_groups_that_share_a_span_with_a_loud_one_pass(bits, loudness):
+    values = np.random.default_rng(0).standard_normal((4000, 256), np.float32)
+    values[:, 32:] *= loudness
+    layout, source = Layout(bits, 128, offsets=True), weight_of(values)
+    held = quantize(source, layout, lambda: np.ones(256, np.float32), "w.weight")
+    assert not check_weight("w.weight", source, Stored(held, bits, span=128), "int4").faults()
