@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tokenizers
+from tokenizers.processors import TemplateProcessing
 
 from lowering.text.files import read_text, reading
-from lowering.text.settings import Settings
+from lowering.text.settings import Settings, with_default_roles
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -49,7 +50,27 @@ def read_json_vocabulary(path: Path, settings: Settings) -> JsonVocabulary:
     pipeline.no_truncation()
     pipeline.no_padding()
     _add_missing_tokens(pipeline, settings)
+    _follow_llamas_switches(pipeline, settings)
     return JsonVocabulary(pipeline)
+
+
+def _follow_llamas_switches(pipeline: tokenizers.Tokenizer, settings: Settings) -> None:
+    """In transformers 4 they replace the file's own rule, and DeepSeek's models get BOS only so.
+
+    transformers 5 ignores the switches, but it also leaves them out of the files that it saves.
+    """
+    name = (settings.tokenizer_class or "").removesuffix("Fast")
+    if name not in ("LlamaTokenizer", "CodeLlamaTokenizer") or settings.add_bos_token is None:
+        return
+    roles = with_default_roles(settings).roles
+    switches = {"bos_token": settings.add_bos_token, "eos_token": settings.add_eos_token}
+    added = {
+        role: token
+        for role, wanted in switches.items()
+        if wanted and (token := pipeline.token_to_id(roles[role])) is not None
+    }
+    template = [part for part in ("bos_token", "$A", "eos_token") if part in ("$A", *added)]
+    pipeline.post_processor = TemplateProcessing(template, special_tokens=list(added.items()))
 
 
 def _add_missing_tokens(pipeline: tokenizers.Tokenizer, settings: Settings) -> None:

@@ -5,7 +5,7 @@ Those are decided by the class, which is code that we never run.
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
@@ -101,16 +101,6 @@ class SentencePieceVocabulary:
     def _role(self, settings: Settings, role: str, wanted: bool) -> list[int]:
         token = self.find(settings.roles[role])
         return [token] if wanted and token is not None else []
-
-
-def with_default_roles(settings: Settings) -> Settings:
-    """Every class that we know has the same defaults."""
-    return replace(
-        settings,
-        bos_token=settings.bos_token or "<s>",
-        eos_token=settings.eos_token or "</s>",
-        unk_token=settings.unk_token or "<unk>",
-    )
 
 
 def _spacing(path: Path, settings: Settings) -> _Spacing:

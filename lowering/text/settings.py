@@ -77,6 +77,16 @@ def read_settings(folder: Path) -> Settings:
     return settings
 
 
+def with_default_roles(settings: Settings) -> Settings:
+    """Every class that we know has the same defaults."""
+    return replace(
+        settings,
+        bos_token=settings.bos_token or "<s>",
+        eos_token=settings.eos_token or "</s>",
+        unk_token=settings.unk_token or "<unk>",
+    )
+
+
 def _with_older_files(settings: Settings, folder: Path) -> Settings:
     """Before `added_tokens_decoder`, two files of their own held the added tokens."""
     mapped = read_json(folder / "special_tokens_map.json", Settings)

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from lowering.passes.errors import LoweringError
 from lowering.text.json_vocabulary import read_json_vocabulary
-from lowering.text.sentencepiece_vocabulary import SentencePieceVocabulary, with_default_roles
-from lowering.text.settings import read_settings
+from lowering.text.sentencepiece_vocabulary import SentencePieceVocabulary
+from lowering.text.settings import read_settings, with_default_roles
 
 
 class Vocabulary(Protocol):

@@ -205,6 +205,10 @@ def test_a_broken_vocabulary_is_refused_by_key(changes, fault):
     assert str(refused.value).startswith(f"model.gguf: tokenizer.ggml.{fault}")
 
 
+def test_types_without_tokens_give_no_vocabulary():
+    assert not text_files(TINY | {"tokens": ...}).files
+
+
 def test_a_broken_chat_template_is_refused_by_key():
     with pytest.raises(LoweringError, match=r"model\.gguf: tokenizer\.chat_template: "):
         text_files(TINY, "{% if")

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 import tokenizers
 from transformers import TokenizersBackend
 
@@ -46,3 +47,26 @@ def test_a_token_declared_only_in_the_settings_is_read(smollm, write_json):
     write_json(smollm / "tokenizer_config.json", added_tokens_decoder=declared)
     assert load_tokenizer(smollm).encode("<think>") == [49152]
     assert_same_as_transformers(smollm, ["a <think> b<|im_end|>"])
+
+
+@pytest.mark.parametrize(
+    ("name", "switches", "expected"),
+    [
+        ("LlamaTokenizerFast", {"add_bos_token": True}, [1, 81]),
+        ("LlamaTokenizer", {"add_bos_token": True, "add_eos_token": True}, [1, 81, 2]),
+        ("LlamaTokenizer", {}, [81]),
+        ("GPT2Tokenizer", {"add_bos_token": True}, [81]),
+    ],
+)
+def test_llamas_switches_add_what_the_file_does_not(smollm, write_json, name, switches, expected):
+    write_json(smollm / "tokenizer_config.json", tokenizer_class=name, **switches)
+    tokenizer = load_tokenizer(smollm)
+    assert tokenizer.encode("a") == expected
+    assert tokenizer.encode("<|im_start|>a").count(1) == 1
+    assert tokenizer.encode("a", add_special_tokens=False) == [81]
+
+
+def test_llamas_switch_takes_away_the_files_bos(converted_folder, write_json):
+    bos, *ids = load_tokenizer(converted_folder).encode("the loop")
+    write_json(converted_folder / "tokenizer_config.json", add_bos_token=False)
+    assert (bos, load_tokenizer(converted_folder).encode("the loop")) == (1, ids)

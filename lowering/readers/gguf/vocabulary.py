@@ -43,7 +43,8 @@ class Vocabulary(BaseModel):
 
     @property
     def types(self) -> list[int]:
-        return self.token_type or [TokenType.NORMAL] * len(self.tokens)
+        """One for each token. A file that is stripped of its tokens may keep their types."""
+        return self.token_type[: len(self.tokens)] or [TokenType.NORMAL] * len(self.tokens)
 
     def added_tokens(self) -> dict[int, bool]:
         """The tokens that are cut out of a text first, and whether each is a special one."""
