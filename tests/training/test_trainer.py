@@ -1,13 +1,15 @@
 from dataclasses import replace
 from pathlib import Path
 
+import gguf
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from readers.gguf.writing import contents, write_file
 from safetensors.numpy import load_file, save_file
 
-from lowering import LoweringError, Spec, Trainer
+from lowering import LoweringError, Session, Spec, Trainer, export
 from lowering.random_weights import random_weights
 from lowering.training.graph import training_graph
 
@@ -49,6 +51,33 @@ def test_a_looped_models_gradients_match_mlx_lm():
     loss, gradients = Trainer(LOOPED).gradients(*batch)
     assert loss == pytest.approx(expected.pop("loss"), rel=1e-5)
     assert_close(gradients, expected, 1e-4)
+
+
+def test_a_ggufs_gradients_have_its_names_and_hugging_faces_row_order():
+    batch, expected = recorded(LOOPED)
+    patterns = ["blk.0.attn_q.weight", "blk.1.loop_gate.weight"]
+    loss, gradients = Trainer(LOOPED.with_suffix(".gguf"), trainable=patterns).gradients(*batch)
+    assert loss == pytest.approx(expected["loss"], rel=1e-5)
+    names = ["model.layers.0.self_attn.q_proj.weight", "model.gate_projections.1.weight"]
+    assert_close(gradients, dict(zip(patterns, map(expected.get, names), strict=True)), 1e-4)
+
+
+def test_a_quantized_gguf_is_tuned_from_its_decoded_weights(tmp_path):
+    def exported_loss(source, name):
+        logits = Session(export(source, tmp_path / name, precision="fp32")).logits(ids)
+        picked = np.take_along_axis(logits, targets[..., None], 2)[..., 0]
+        return np.mean(np.log(np.exp(logits).sum(2)) - picked)
+
+    (ids, targets), _ = recorded(LOOPED)
+    metadata, tensors = contents(LOOPED.with_suffix(".gguf"))
+    for name, values in tensors.items():
+        if values.ndim == 2 and "loop_gate" not in name:
+            tensors[name] = "Q4_0", gguf.quantize(values, gguf.GGMLQuantizationType.Q4_0)
+    source = write_file(tmp_path / "quantized.gguf", metadata, tensors)
+    trainer = Trainer(source)
+    before, after = trainer.step(ids, targets), trainer.gradients(ids, targets)[0]
+    assert after < before == pytest.approx(exported_loss(source, "before"), rel=1e-5)
+    assert after == pytest.approx(exported_loss(trainer.save(tmp_path / "tuned"), "after"), 1e-5)
 
 
 def test_eight_steps_match_riftco():
@@ -112,9 +141,10 @@ def test_the_graph_is_standard_onnx_and_does_no_work_for_frozen_weights():
         return sum(node.op_type in ("Gemm", "MatMul") for node in model.graph)
 
     projections, attentions = 2 * 7 + 1, 3
-    assert products(list(weights)) == 3 * projections + 5 * attentions
+    # An attention has two products forward and four backward, and works out its scores again.
+    assert products(list(weights)) == 3 * projections + 7 * attentions
     # After the gate come the output projection, the feed-forward's three, and the head.
-    assert products(["blocks.0.loop_gate.bias"]) == projections + 5
+    assert products(["blocks.0.loop_gate.bias"]) == projections + 2 * attentions + 5
 
 
 def test_padding_on_the_right_changes_nothing_and_results_are_the_callers_own(small):
