@@ -1,11 +1,12 @@
 """An output folder appears whole or not at all, and nothing of the user's is ever replaced."""
 
 import os
+import platform
 import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -13,10 +14,23 @@ import psutil
 from lowering.manifest import MANIFEST_FILE, MODEL_FILE, read_contents
 from lowering.passes.errors import LoweringError
 
-_STAGING = re.compile(r"\.lowering-partial-(\d+)-[0-9a-f]{32}")
+_STAGING = re.compile(r"\.lowering-partial-(\d+)-[0-9a-f]{32}-(.*)")
 
 
-def check_destination(out: Path, force: bool) -> set[str]:
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LoweringError(f"{out} could not be written: {error}") from None
+
+
+def check_destination(out: Path, force: bool) -> None:
+    with _writing(out):
+        _replaceable(out, force)
+
+
+def _replaceable(out: Path, force: bool) -> set[str]:
     """The files of an earlier export in `out` that may be replaced, or a refusal."""
     if not out.is_dir():
         if out.exists() or out.is_symlink():
@@ -41,28 +55,26 @@ def staged(out: Path, force: bool, size: int) -> Iterator[Path]:
     """A hidden folder to write about `size` bytes in. Its files become `out` if all goes well."""
     # An existing folder may be a mount point, and a rename does not cross file systems.
     home = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.is_dir())
-    staging = home / f".lowering-partial-{os.getpid()}-{uuid.uuid4().hex}"
-    try:
+    staging = home / f".lowering-partial-{os.getpid()}-{uuid.uuid4().hex}-{platform.node()}"
+    with _writing(out), ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
         _remove_abandoned(home)
         if size > (free := shutil.disk_usage(home).free):
             raise LoweringError(f"{out}: {size:,} bytes are needed, and the disk has {free:,} free")
         staging.mkdir()
         yield staging
         if out.is_dir():
-            _move_files(staging, out, check_destination(out, force))
+            _move_files(staging, out, _replaceable(out, force))
         else:
             out.parent.mkdir(parents=True, exist_ok=True)
             staging.rename(out)
-    except OSError as error:
-        raise LoweringError(f"{out} could not be written: {error}") from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _remove_abandoned(home: Path) -> None:
     """An export that was killed could not clean up after itself."""
     for path in home.iterdir():
-        if (match := _STAGING.fullmatch(path.name)) and not psutil.pid_exists(int(match[1])):
+        match = _STAGING.fullmatch(path.name)
+        if match and match[2] == platform.node() and not psutil.pid_exists(int(match[1])):
             shutil.rmtree(path, ignore_errors=True)
 
 
@@ -74,10 +86,18 @@ def _move_files(staging: Path, out: Path, earlier: set[str]) -> None:
                 f"{out / name} is not an earlier export's file, so it is not replaced"
             )
     # The model leaves first and arrives last, so it never meets another export's weights. The
-    # manifest is there throughout, so that --force can finish a swap that was cut short.
+    # manifest does the opposite, so that --force can finish a swap that was killed.
     retired = staging / "retired"
     retired.mkdir()
-    for name in sorted(earlier - {MANIFEST_FILE}, key=lambda name: name != MODEL_FILE):
-        (out / name).rename(retired / name)
-    for name in sorted(new, key=lambda name: (name == MODEL_FILE, name != MANIFEST_FILE)):
-        (staging / name).replace(out / name)
+    leaving = sorted(earlier, key=lambda name: (name != MODEL_FILE, name == MANIFEST_FILE))
+    arriving = sorted(new, key=lambda name: (name == MODEL_FILE, name != MANIFEST_FILE))
+    moves = [(out / name, retired / name) for name in leaving]
+    moves += [(staging / name, out / name) for name in arriving]
+    try:
+        for source, destination in moves:
+            source.rename(destination)
+    except BaseException:
+        for source, destination in reversed(moves):
+            if not source.exists():
+                destination.rename(source)
+        raise

@@ -10,8 +10,9 @@ from lowering.ops.record import Type
 from lowering.ops.standard import type_of
 from lowering.passes.add_caches import add_growing_caches, add_in_place_caches
 from lowering.passes.choices import Precision
-from lowering.passes.editing import set_type, weight_of
-from lowering.passes.encode_weights import encode_weights, matrices
+from lowering.passes.choose_cache_type import choose_cache_type
+from lowering.passes.editing import set_type
+from lowering.passes.encode_weights import encode_weights
 from lowering.passes.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fuse_loop_gate import fuse_loop_gate
 from lowering.passes.inline_bodies import inline_bodies
@@ -51,7 +52,8 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
     if target.in_place_cache:
         move_padding(model, to_the_left=not target.stock_ops)
         yield "move_padding"
-        add_in_place_caches(model, _cache_type(model, target))
+        cache_type = choose_cache_type(model.graph) if target.own_ops else ir.DataType.FLOAT
+        add_in_place_caches(model, cache_type)
         yield "add_caches"
         trim_positions(model, SPARE_SLOTS, padded_on_the_right=target.stock_ops)
         yield "trim_positions"
@@ -67,9 +69,3 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
     if target.stock_ops:
         use_stock_ops(model)
         yield "use_stock_ops"
-
-
-def _cache_type(model: ir.Model, target: Target) -> ir.DataType:
-    """Float32 weights are computed in float32 throughout. Narrower ones get a 16-bit cache."""
-    wide = any(weight_of(matrix).is_float32 for matrix in matrices(model.graph))
-    return ir.DataType.FLOAT16 if target.own_ops and not wide else ir.DataType.FLOAT

@@ -38,11 +38,15 @@ def to_blocks(
 
 def FromBlocks(codes: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Tensor:
     """Any axes may stand in the place of `out`."""
-    levels = op.Where(bits == 4, 16.0, op.Constant(value_float=256.0))
-    divisors = op.Slice(op.Constant(value_floats=[1.0, 16.0]), [0], op.Unsqueeze(8 / bits, [0]))
-    shifted = op.Floor(op.Unsqueeze(op.Cast(codes, to=TensorProto.FLOAT), [-1]) / divisors)
-    centred = shifted - op.Floor(shifted / levels) * levels - levels / 2.0
-    values = centred * op.Unsqueeze(scales, [-2, -1]) + op.Unsqueeze(offsets, [-2, -1])
+    # onnxruntime holds every step of this at once as it loads, so few of them are in float32.
+    shifts = op.Cast(op.Range(op.Constant(value_int=0), 8, bits), to=TensorProto.UINT8)
+    middle = op.Where(bits == 4, 8.0, op.Constant(value_float=128.0))
+    mask = op.Cast(2.0 * middle - 1.0, to=TensorProto.UINT8)
+    unpacked = op.BitwiseAnd(
+        op.BitShift(op.Unsqueeze(codes, [-1]), shifts, direction="RIGHT"), mask
+    )
+    scaled = op.Cast(unpacked, to=TensorProto.FLOAT) * op.Unsqueeze(scales, [-2, -1])
+    values = scaled + op.Unsqueeze(offsets - middle * scales, [-2, -1])
     return op.Reshape(values, op.Concat(op.Shape(scales, end=-1), [-1], axis=0))
 
 

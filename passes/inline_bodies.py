@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
 from lowering.ops.catalog import OPS
 from lowering.ops.record import DOMAIN
@@ -25,6 +26,22 @@ def inline_bodies(model: ir.Model) -> None:
         take_over(call, *outputs)
     model.functions.clear()
     del model.opset_imports[DOMAIN]
+    _resolve_casts(model)
+
+
+def _resolve_casts(model: ir.Model) -> None:
+    """Each literal in a body comes with a CastLike, which onnxruntime warns of and cannot fold."""
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    for node in [node for node in model.graph if node.op_type == "CastLike"]:
+        (source, like), (result,) = node.inputs, node.outputs
+        if source is None or like is None or like.dtype is None:
+            continue
+        if source.dtype == like.dtype and not result.is_graph_output():
+            result.replace_all_uses_with(source)
+            model.graph.remove(node, safe=True)
+        else:
+            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", like.dtype)
+            node.resize_inputs(1)
 
 
 def _expand(

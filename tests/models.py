@@ -48,14 +48,3 @@ def save_checkpoint(folder, spec, weights):
     (folder / "spec.json").write_text(json.dumps(dataclasses.asdict(spec)))
     save_file(weights, folder / "model.safetensors")
     return folder
-
-
-def divergence(expected_logits, logits):
-    """The mean KL divergence of the second's distributions from the first's."""
-
-    def log_softmax(x):
-        x = x.astype(np.float64) - x.max(axis=-1, keepdims=True)
-        return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
-
-    p, q = log_softmax(expected_logits), log_softmax(logits)
-    return (np.exp(p) * (p - q)).sum(axis=-1).mean()

@@ -1,19 +1,22 @@
 import dataclasses
 import errno
+import itertools
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
-from models import DENSE, LOOPED, PARITY, WINDOWED, divergence, drawn, expected, save_checkpoint
+from models import DENSE, LOOPED, PARITY, WINDOWED, drawn, expected, save_checkpoint
 from onnx.reference import ReferenceEvaluator
 
 import lowering
 from lowering import LoweringError
+from lowering.tools.benchmarks.accuracy import TEXT, mean_kl, reference_logits
 
 LOOP_SMALL, RIFTCO = PARITY / "loop-small", PARITY / "riftco-small"
 
@@ -62,7 +65,7 @@ def test_the_reject_policy_refuses_only_a_window_shorter_than_the_context(tmp_pa
 )
 def test_every_precision_runs_on_every_target(opened, precision, most):
     ids, logits = expected("loop-small")
-    assert 1e-9 < divergence(logits, opened(LOOP_SMALL, precision).logits(ids)) < most
+    assert 1e-9 < mean_kl(logits, opened(LOOP_SMALL, precision).logits(ids)) < most
 
 
 def test_a_weight_too_large_for_the_precision_is_refused_by_name(tmp_path):
@@ -95,6 +98,7 @@ def test_the_onnx_target_has_only_standard_ops_and_passes_the_full_checker(expor
     model = onnx.load(path)
     assert {node.domain for node in model.graph.node} == {""}
     assert not model.functions
+    assert "CastLike" not in {node.op_type for node in model.graph.node}
 
 
 def test_the_onnx_target_matches_in_a_second_runtime(exported):
@@ -157,6 +161,27 @@ def test_a_disk_that_fills_leaves_the_earlier_export_whole(tmp_path):
     assert sorted(tmp_path.rglob("*")) == sorted([out, *(out / name for name in before)])
 
 
+@pytest.mark.parametrize("renames", range(10))
+def test_an_interrupted_swap_puts_the_earlier_export_back(exported, tmp_path, monkeypatch, renames):
+    out = shutil.copytree(exported(RIFTCO), tmp_path / "out")
+    before, count, rename = contents(out), itertools.count(), Path.rename
+
+    def interrupted(source, destination):
+        if next(count) == renames:
+            raise KeyboardInterrupt
+        return rename(source, destination)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        lowering.export(LOOP_SMALL, out, force=True)
+    assert contents(out) == before
+
+
+def test_a_name_that_the_system_refuses_is_a_clear_error(tmp_path):
+    with pytest.raises(LoweringError, match="could not be written"):
+        lowering.export(RIFTCO, tmp_path / ("a" * 300))
+
+
 def test_a_disk_that_is_too_small_is_refused_before_writing(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     with pytest.raises(LoweringError, match="the disk has 1,000 free"):
@@ -189,3 +214,11 @@ def test_more_than_two_gigabytes_of_weights_export_and_run(tmp_path):
     wanted = lowering.Session(lowering.export(small, tmp_path / "little")).sequence().feed([63, 5])
     np.testing.assert_array_equal(got, np.tile(wanted, 1 << 15))
     shutil.rmtree(tmp_path)
+
+
+def test_a_real_model_keeps_its_accuracy_at_the_default_precision(exported, smol):
+    ((ids, wanted),) = reference_logits(Path(smol), [TEXT])
+    session = lowering.Session(exported(smol))
+    sequence = session.sequence()
+    got = [*sequence.score(ids[:-20]), *(sequence.feed([token]) for token in ids[-20:])]
+    assert mean_kl(wanted, np.array(got)) < 3e-4

@@ -6,11 +6,12 @@ import shutil
 import numpy as np
 import onnxruntime_genai as genai
 import pytest
-from models import PARITY, divergence, expected
+from models import PARITY, expected
 
 import lowering
 from lowering.genai import refresh_library
 from lowering.ops.library import library_path
+from lowering.tools.benchmarks.accuracy import mean_kl
 
 LOOP_SMALL = PARITY / "loop-small"
 both_targets = pytest.mark.parametrize("target", ["cpu", "ort"])
@@ -59,7 +60,7 @@ def test_a_real_model_gives_the_logits_that_it_gives_in_a_session(exported, smol
     for chunk in (ids[:-8], *([token] for token in ids[-8:])):
         running.append_tokens(np.int32(chunk))
         got.append(running.get_logits()[0, 0])
-    assert divergence(session.logits([ids])[0, -9:], np.array(got)) < 1e-3
+    assert mean_kl(session.logits([ids])[0, -9:], np.array(got)) < 1e-3
 
 
 def test_a_cpu_export_runs_without_the_library_and_refresh_puts_it_back(exported, tmp_path):

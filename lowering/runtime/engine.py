@@ -11,13 +11,12 @@ import onnxruntime
 import psutil
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from lowering.manifest import MODEL_FILE, Manifest, read_manifest
+from lowering.manifest import MODEL_FILE, WEIGHTS_FILE, Manifest, read_manifest
 from lowering.ops.library import instruction_sets, library_path
 from lowering.passes.errors import LoweringError
 from lowering.targets import TARGETS, Target
 
 _ERRORS_ONLY, _SILENT = 3, 4
-_BODY_BYTES_PER_WEIGHT = 12
 _NATIVE_ERRORS = (
     RuntimeError,
     native.Fail,
@@ -61,8 +60,8 @@ def load_engine(folder: Path, provider: str, threads: int | None, kernels: bool)
     options.log_severity_level = _SILENT  # errors are raised, so logging them says it twice
     own_ops = TARGETS[manifest.target].own_ops
     kernels = kernels and own_ops and _add_kernels(options)
-    if own_ops and not kernels:
-        _check_bodies_fit(folder, manifest)
+    if not kernels and not TARGETS[manifest.target].stock_ops:
+        _check_unpacking_fits(folder, manifest)
     with reporting(folder / MODEL_FILE):
         inference = onnxruntime.InferenceSession(
             folder / MODEL_FILE, options, ["CPUExecutionProvider"], enable_fallback=False
@@ -118,11 +117,18 @@ def thread_count(threads: int | None) -> int:
     return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
 
 
-def _check_bodies_fit(folder: Path, manifest: Manifest) -> None:
-    """Without kernels, onnxruntime unpacks each use of each matrix to float32 as it loads."""
-    needed = _BODY_BYTES_PER_WEIGHT * manifest.spec.parameter_count() * manifest.spec.loop_count
+def _check_unpacking_fits(folder: Path, manifest: Manifest) -> None:
+    """With only standard ops, onnxruntime unpacks each matrix to float32 as it loads."""
+    parameters, loops = manifest.spec.parameter_count(), manifest.spec.loop_count
+    quantized = manifest.files.get(WEIGHTS_FILE, 0) < 2 * parameters
+    # The peak bytes for each weight, as measured. Embedded bodies unpack again for each loop.
+    if TARGETS[manifest.target].own_ops:
+        needed = parameters * loops * (50 if quantized else 12)
+    else:
+        needed = parameters * (24 if quantized else 4)
     if needed > (available := psutil.virtual_memory().available):
         raise LoweringError(
             f"{folder}: without our kernels this model needs about {needed / 1e9:.1f} GB of "
-            f"memory, and {available / 1e9:.1f} GB is available"
+            f"memory, and {available / 1e9:.1f} GB is available; the target 'ort' needs no "
+            "unpacking"
         )

@@ -13,6 +13,7 @@ class Sequence:
     """Use each sequence from one thread at a time. A feed that fails appends nothing."""
 
     def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self._batch = Batch(engine, rows=1)
         self._vocabulary_size = engine.manifest.spec.vocabulary_size
 
@@ -35,6 +36,6 @@ class Sequence:
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens."""
-        if not 0 <= length <= len(self):
+        if length not in range(len(self) + 1):
             raise LoweringError(f"a sequence of {len(self)} tokens cannot be rewound to {length}")
-        self._batch.rewind(length)
+        self._batch.rewind(int(length))

@@ -15,7 +15,7 @@ from lowering.runtime.engine import load_engine
 from lowering.runtime.generation import Generation
 from lowering.runtime.sampling import Sampling
 from lowering.runtime.sequence import Sequence
-from lowering.runtime.token_ids import padded
+from lowering.runtime.token_ids import padded, rectangle
 from lowering.text.chat import ChatTemplate, load_chat_template
 from lowering.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -58,10 +58,11 @@ class Session:
         Shorter rows are padded on the left. For rows that are padded already, `attention_mask` is 0
         on the padding. The logits of padding mean nothing.
         """
-        rows, mask = padded(ids, self.spec.vocabulary_size)
         if attention_mask is None:
+            rows, mask = padded(ids, self.spec.vocabulary_size)
             return Batch(self.engine, len(rows)).feed(rows, mask, scored=rows.shape[1])
-        if (real := np.asarray(attention_mask) != 0).shape != rows.shape:
+        rows, real = rectangle(ids), rectangle(attention_mask) != 0
+        if real.shape != rows.shape:
             raise LoweringError(
                 f"attention_mask has shape {list(real.shape)}, and ids {list(rows.shape)}"
             )
@@ -137,6 +138,8 @@ class Session:
         ids = self.tokenizer.encode(self.chat_template.render(messages), add_special_tokens=False)
         generation = self._generation(max_new_tokens, temperature, **options)
         sequence = self.sequence() if sequence is None else sequence
+        if sequence.engine is not self.engine:
+            raise LoweringError("the sequence belongs to another session")
         # A reply is a text of its own, so it starts without SentencePiece's leading space.
         return self._text([], generation.continue_sequence(sequence, ids))
 
@@ -157,6 +160,8 @@ class Session:
         guess: bool = True,
     ) -> Generation:
         sampling, ends = Sampling(temperature, top_k, top_p), self.engine.manifest.end_tokens
+        # Only our kernels give a token the same logits whether or not guesses come with it.
+        guess = guess and self.engine.kernels
         return Generation(max_new_tokens, sampling, seed, guess, ends, self.spec.maximum_context)
 
     def _text(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Users' token ids, checked and padded into a batch."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,6 +20,16 @@ def padded(
     for index, row in enumerate(checked):
         ids[index, -len(row) :], mask[index, -len(row) :] = row, 1
     return ids, mask
+
+
+def rectangle(rows: object) -> NDArray[Any]:
+    try:
+        array = np.asarray(rows)
+    except ValueError:
+        raise LoweringError("with an attention_mask, every row must be of one length") from None
+    if array.ndim != 2:
+        raise LoweringError(f"a batch must be [batch, tokens], not {list(array.shape)}")
+    return array
 
 
 def _checked(row: ArrayLike, vocabulary_size: int) -> NDArray[np.int64]:

@@ -183,7 +183,8 @@ void cached_attention(Call& call, const Kernels& kernels, const Workers& workers
                "new keys and values with the cache's heads");
   call.require(problem.queries <= problem.appended && problem.appended <= problem.columns,
                "a new key for each query, and a mask that covers the new keys");
-  call.require(problem.reach <= cache.slots, "a cache with room for the context or the window");
+  call.require(problem.reach <= cache.slots,
+               "a cache allocated in advance, with room for the context or the window");
   problem.new_keys = key.floats();
   problem.new_values = value.floats();
   cache.keys = carry_over(call, 1, keys);

@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import json
 import shutil
@@ -134,3 +135,22 @@ def test_values_past_a_float16_cache_are_an_error_with_a_way_out(tmp_path):
     with pytest.raises(lowering.LoweringError, match="fp32"):
         logits_at("keep", checkpoint, [[1, 2, 3]])
     assert np.isfinite(logits_at("fp32", checkpoint, [[1, 2, 3]])).all()
+
+
+def test_a_key_bias_in_the_hundreds_gives_right_logits(tmp_path):
+    spec = dataclasses.replace(DENSE, query_key_value_bias=True, rope_theta=1e9)
+    weights = drawn(spec, dtype=BFLOAT16)
+    weights["blocks.0.attention.key.bias"][[7, 15]] = 300
+    weights["blocks.0.attention.query.bias"][[7, 15]] = 10
+    checkpoint, ids = save_checkpoint(tmp_path / "in", spec, weights), [range(20)]
+    got, wanted = logits_at("keep", checkpoint, ids), logits_at("fp32", checkpoint, ids)
+    np.testing.assert_allclose(got, wanted, atol=1e-3)
+
+
+def test_masked_ids_may_be_anything_and_a_ragged_mask_is_refused(exported):
+    session = lowering.Session(exported(DENSE))
+    np.testing.assert_array_equal(
+        session.logits([[-100, 2]], [[0, 1]])[:, 1:], session.logits([[2]])
+    )
+    with pytest.raises(lowering.LoweringError, match="one length"):
+        session.logits([[1, 2], [3, 4]], [[1, 1], [1]])

@@ -25,8 +25,9 @@ def draw_chart(ratios: Mapping[str, Mapping[str, float]]) -> str:
             end = _LEFT + ratio * unit
             shapes.append(
                 f'<rect x="{_LEFT}" y="{y}" width="{ratio * unit:.0f}" height="{_BAR - 3}" '
-                f'fill="{colour}"/>\n<text x="{end + 6:.0f}" y="{y + 12}">{ratio:.2f}x {name}</text>'
+                f'fill="{colour}"/>'
             )
+            shapes.append(f'<text x="{end + 6:.0f}" y="{y + 12}">{ratio:.2f}x {name}</text>')
             y += _BAR
         y += 10
     peer = f"{_LEFT + unit:.0f}"
