@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from lowering.manifest import MODEL_FILE, WEIGHTS_FILE
 
@@ -27,15 +28,16 @@ def write_model(model: ir.Model, folder: Path, progress: Progress) -> None:
         progress(written, total)
         written += tensor.nbytes
 
-    # onnxruntime maps the weights, so their offsets decide how the kernels' loads are aligned.
-    ir.save(
-        model,
-        folder / MODEL_FILE,
-        external_data=WEIGHTS_FILE,
-        callback=starting,
-        max_workers=min(os.cpu_count() or 1, _MOST_THREADS),
-        max_in_flight_bytes=total + 1,  # each thread holds one piece, never a whole tensor
-        alignment=4096,
-        align_threshold=0,
-    )
+    # The threads are ours: more of them inside NumPy's products would only spin.
+    with threadpool_limits(1):
+        ir.save(
+            model,
+            folder / MODEL_FILE,
+            external_data=WEIGHTS_FILE,
+            callback=starting,
+            max_workers=min(os.cpu_count() or 1, _MOST_THREADS),
+            max_in_flight_bytes=total + 1,  # each thread holds one piece, never a whole tensor
+            alignment=4096,  # weights are mapped, so this aligns the kernels' loads
+            align_threshold=0,
+        )
     progress(total, total)

@@ -116,6 +116,8 @@ def _attention_sample(random: Generator) -> Case:
     batch, heads, head_width = size(random, 3), size(random, 3), size(random, 130)
     tokens = size(random, 150)
     total = tokens + size(random, 900) - 1
+    if random.random() < 0.2:  # the middle of a long prompt
+        tokens, total = tokens + 20, total + 300
     query = 2 * normal(random, batch, tokens, size(random, 5) * heads * head_width)
     cache = normal(random, 2, batch, heads, total + size(random, 20) - 1, head_width)
     keys, values = cache.astype(np.float16 if random.random() < 0.5 else np.float32)

@@ -6,7 +6,7 @@ Matrices stream through that run a few rows at a time, and every other node runs
 """
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,16 +34,18 @@ class Importance:
     def __init__(self, graph: ir.Graph) -> None:
         self._run = _product_inputs(graph.clone())  # later passes edit the graph
         self._products = Counter(map(_matrix_name, nodes_of(graph, LINEAR)))
-        self._energies: defaultdict[str, list[Floats]] = defaultdict(list)
+        self._energies: dict[str, list[Floats]] = {}
         self._refusal: LoweringError | None = None
         self._lock = threading.Lock()
 
     def of(self, matrix: str, width: int) -> Floats:
         """The mean square of each channel that the matrix multiplies, relative to the median."""
-        with self._lock:
-            energies = self._energies[matrix]
-            while len(energies) < self._products[matrix]:
-                self._advance()
+        energies = self._energies.setdefault(matrix, [])
+        # The lock is taken for a step at a time, so that a thread whose matrix is done can leave.
+        while len(energies) < self._products[matrix]:
+            with self._lock:
+                if len(energies) < self._products[matrix]:
+                    self._advance()
         # A table that is only looked up has no product, and its columns matter alike.
         return np.mean(energies, axis=0) + _FLOOR if energies else np.ones(width, FLOAT32)
 
@@ -59,7 +61,7 @@ class Importance:
                 raise
             energy = np.square(x, dtype=np.float64).sum(axis=(0, 1))
             relative = np.nan_to_num(energy / np.median(energy), nan=1).clip(0, _CEILING)
-        self._energies[matrix].append(relative.astype(FLOAT32))
+        self._energies.setdefault(matrix, []).append(relative.astype(FLOAT32))
 
 
 def _matrix_name(product: ir.Node) -> str:

@@ -27,6 +27,8 @@ def tolerance(name, case, wanted):
         return 1.5e-3
     if name == "QuantizedLinear" and case.attributes["bits"] > 4 and tokens >= 96:
         return 1.5e-3 * wanted.std(axis=(0, 1)).max()
+    if "Attention" in name and case.inputs[-2].itemsize == 2 and case.inputs[0].shape[1] > 17:
+        return 1.5e-3
     return 2e-5
 
 

@@ -35,9 +35,13 @@ LOWERING_INLINE void convert(const From* from, To* to, Index size) {
 }
 
 LOWERING_INLINE float dot(const float* a, const float* b, Index size) {
-  Floats products{};
-  for_each_vector(size, [&](Index i, Index n) { products += load(a + i, n) * load(b + i, n); });
-  return sum(products);
+  // Four sums, so that each addition need not wait for the one before.
+  Floats parts[4] = {};
+  for (; size >= 4 * kLanes; size -= 4 * kLanes) {
+    for (Floats& part : parts) part += load(a) * load(b), a += kLanes, b += kLanes;
+  }
+  for_each_vector(size, [&](Index i, Index n) { parts[0] += load(a + i, n) * load(b + i, n); });
+  return sum(parts[0] + parts[1] + (parts[2] + parts[3]));
 }
 
 // For judging a rounding: +1 for each value of at least `fine` steps, and -1 for each coarser one.

@@ -4,6 +4,7 @@
 // read once for all of them.
 #pragma once
 
+#include "left_side.h"
 #include "scores.h"
 
 namespace lowering {
@@ -83,13 +84,14 @@ LOWERING_INLINE void weigh(float* scores, Index width, const Attended& attended,
 }
 
 Index attend_scratch_floats(Index rows, Index head_width) {
-  return rows * kKeyBlock + most(kKeyBlock, round_up(head_width, kLanes)) * kPanelWidth;
+  return rows * kKeyBlock + 2 * LeftSide::floats(rows) +
+         most(kKeyBlock, round_up(head_width, kLanes)) * kPanelWidth;
 }
 
 template <class T>
-void score_block(const Span<T>& s, Index column, Index count, Rows<float> scores, float* panel) {
+void score_block(const Span<T>& s, Index column, Index count, const LeftSide& queries, bool rounded,
+                 Rows<float> scores, float* panel) {
   const Index rows = s.tokens * s.group, head_width = s.head_width;
-  const Rows<const float> queries{s.queries, head_width};
   for (Index key = 0; key < count; key += kPanelWidth) {
     const Index at = ((column + key) % s.slots) * head_width;
     const Index first = most(0, column + key - s.first_query) * s.group;  // earlier rows see none
@@ -98,18 +100,20 @@ void score_block(const Span<T>& s, Index column, Index count, Rows<float> scores
       Upcoming values{s.values + at, keys.step};
       for (Index row = first; row < rows; row += kTileRows, keys = values = {}) {
         with_constant<kTileRows>(rows - row, [&]<int kRows>() {
-          score_by_dots<kRows>(scores.from(row, key), queries.from(row), s.keys + at, count - key,
-                               keys, values);
+          score_by_dots<kRows>(scores.from(row, key), queries.values.from(row), s.keys + at,
+                               count - key, keys, values);
         });
       }
       continue;
     }
     keys_to_panel(s.keys + at, count - key, head_width, panel);
     for (Index row = first; row < rows; ++row) {
-      std::memset(scores[row] + key, 0, kPanelWidth * sizeof(float));
+      // So short a memset would be a slow string instruction.
+      for (int v = 0; v < kPanelVectors; ++v)
+        store(opaque(scores[row] + key) + v * kLanes, Floats{});
     }
-    add_float_product(scores.from(first, key), queries.from(first), rows - first, panel, head_width,
-                      {s.values + at, kPanelWidth * sizeof(T)});
+    queries.multiply(rounded, scores.from(0, key), first, panel, head_width,
+                     {s.values + at, kPanelWidth * sizeof(T)});
   }
 }
 
@@ -132,8 +136,8 @@ void weigh_block(const Span<T>& s, Index column, Index count, Rows<float> scores
 }
 
 template <class T>
-void gather_block(const Span<T>& s, Index column, Index count, Rows<const float> weights,
-                  const Attended& attended, float* panel) {
+void gather_block(const Span<T>& s, Index column, Index count, const LeftSide& weights,
+                  bool rounded, const Attended& attended, float* panel) {
   const Index rows = s.tokens * s.group, head_width = s.head_width,
               at = column % s.slots * head_width;
   for (Index channel = 0; channel < head_width; channel += kPanelWidth) {
@@ -141,10 +145,10 @@ void gather_block(const Span<T>& s, Index column, Index count, Rows<const float>
     const Rows<const T> values{s.values + at + channel, head_width};
     const Upcoming next_keys{s.keys + at + count * (head_width + channel), kPanelWidth * sizeof(T)};
     if (s.step && channel + kPanelWidth <= head_width) {
-      add_float_product(sums, weights, rows, values, count, next_keys);
+      add_float_product(sums, weights.values, rows, values, count, next_keys);
     } else {
       values_to_panel(values.data, count, head_width, head_width - channel, panel);
-      add_float_product(sums, weights, rows, panel, count, next_keys);
+      weights.multiply(rounded, sums, 0, panel, count, next_keys);
     }
   }
 }
@@ -153,7 +157,12 @@ template <class T>
 void attend(const Span<T>& s, const Attended& attended, float* scratch) {
   const Index rows = s.tokens * s.group;
   const Rows<float> scores{scratch, kKeyBlock};
-  float* panel = scores[rows];
+  const LeftSide queries({s.queries, s.head_width}, rows, scores[rows]);
+  const LeftSide weights({scratch, kKeyBlock}, rows, scores[rows] + LeftSide::floats(rows));
+  float* panel = scores[rows] + 2 * LeftSide::floats(rows);
+  const bool may_round = sizeof(T) == 2 && !s.step && queries.can_round(s.head_width) &&
+                         s.begin + kKeyBlock <= s.first_query;
+  if (may_round) queries.round<true>(s.head_width);
   std::memset(attended.values.data, 0, rows * attended.values.stride * sizeof(float));
   for (Index row = 0; row < rows; ++row) {
     attended.highest[row] = -__FLT_MAX__;
@@ -162,9 +171,11 @@ void attend(const Span<T>& s, const Attended& attended, float* scratch) {
   for (Index column = s.begin, count; column < s.end; column += count) {
     count =
         least(least(kKeyBlock - column % kKeyBlock, s.end - column), s.slots - column % s.slots);
-    score_block(s, column, count, scores, panel);
+    const bool rounded = may_round && count == kKeyBlock && column + count <= s.first_query;
+    score_block(s, column, count, queries, rounded, scores, panel);
     weigh_block(s, column, count, scores, attended);
-    gather_block(s, column, count, {scores.data, kKeyBlock}, attended, panel);
+    if (rounded) weights.round<false>(count);  // a weight too small to round matters as little
+    gather_block(s, column, count, weights, rounded, attended, panel);
   }
 }
 

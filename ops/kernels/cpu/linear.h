@@ -54,7 +54,7 @@ void linear_in(const LinearProblem<Panels>& p, const Workers& workers) {
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
   // Float32 weights are computed in float32 throughout.
   if constexpr (sizeof(T) < sizeof(float)) {
-    if (p.tokens >= kFewestPairTokens) return multiply_in_pairs(p, workers, stored, next);
+    if (p.tokens >= kFewestPairRows) return multiply_in_pairs(p, workers, stored, next);
   }
 #endif
   multiply_in_blocks(p, workers, [&](const Block& b) {

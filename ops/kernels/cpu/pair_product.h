@@ -3,7 +3,7 @@
 // Both sides are cut into blocks of kBlockDepth values, and each block is scaled to a length of
 // just under 2^15 and rounded. By Cauchy-Schwarz no sum of products can then pass 2^30. An ordinary
 // value keeps about 12 bits, where bfloat16 has 8. A block that outliers would leave coarse is
-// marked as unfit, and the caller multiplies it in float32.
+// marked as unfit, and is multiplied in float32.
 #pragma once
 
 #include "panel_tasks.h"
@@ -47,7 +47,8 @@ struct alignas(64) PairPanel {
   float steps[kPanelWidth];
 };
 
-// Returns the row's step, or a negative number if it is unfit.
+// Returns the row's step, or a negative number if it is judged and unfit.
+template <bool kJudge = true>
 float round_row(const float* x, Index depth, PairRow& row) {
   const Steps steps(splat(dot(x, x, depth)));
   Ints balance{};
@@ -57,7 +58,7 @@ float round_row(const float* x, Index depth, PairRow& row) {
     balance += votes(a, a * steps.inverse, kCoarse) + votes(b, b * steps.inverse, kCoarse);
     write(row.pairs + k / 2, pair_up(a * steps.inverse, b * steps.inverse));
   }
-  return sum(to_floats(balance)) >= 0 ? steps.size[0] : -1;
+  return !kJudge || sum(to_floats(balance)) >= 0 ? steps.size[0] : -1;
 }
 
 // Returns whether all the panel's columns are fit.
@@ -124,8 +125,40 @@ __attribute__((noinline)) void add_pair_product(Rows<float> sums, const PairRow*
   }
 }
 
-// With fewer tokens, rounding the weights costs more than it saves.
-constexpr Index kFewestPairTokens = 24;
+// With fewer rows, rounding the panel costs more than it saves.
+constexpr Index kFewestPairRows = 24;
+
+// Rows as they were, and as round_row left them.
+struct RoundedRows {
+  Rows<const float> floats;
+  const PairRow* pairs;
+  const float* steps;
+
+  RoundedRows from(Index row) const { return {floats.from(row), pairs + row, steps + row}; }
+};
+
+// sums[rows, kPanelWidth] += left[rows, depth] x panel[depth, kPanelWidth]. Meanwhile it fetches
+// `depth` turns of `upcoming`.
+template <class T>
+void add_rounded_product(Rows<float> sums, RoundedRows left, Index rows, const T* panel,
+                         Index depth, Upcoming upcoming) {
+  PairPanel rounded;
+  const bool panel_fit = round_panel(panel, depth, rounded);
+  for (Index row = 0, height, fetched = 0; row < rows; row += height) {
+    // Tiles end where fitness changes, so a row's result never depends on its neighbours.
+    const bool fit = left.steps[row] >= 0;
+    const Index room = least(kTileRows, rows - row);
+    for (height = 1; height < room && (left.steps[row + height] >= 0) == fit;) ++height;
+    while (fetched * rows < (row + height) * depth) upcoming.fetch(fetched++);
+    if (!fit || !panel_fit) {
+      add_float_product(sums.from(row), left.floats.from(row), height, panel, depth, {panel, 0});
+      continue;
+    }
+    with_constant<kTileRows>(height, [&]<int kRows>() {
+      add_pair_product<kRows>(sums.from(row), left.pairs + row, left.steps + row, rounded, depth);
+    });
+  }
+}
 
 // `read(block, floats)` gives a block's weights, and may use `floats` to hold them. `next(block)`
 // is where the following block is stored, with the bytes of each of its rows.
@@ -133,38 +166,16 @@ template <class Weight, class Read, class Next>
 void multiply_in_pairs(const LinearProblem<Weight>& p, const Workers& workers, Read read,
                        Next next) {
   const Index count = divide_up(p.weight.depth, kBlockDepth) * p.tokens;
-  PairRow* all_rows = scratch<PairRow>(Scratch::kShared, count);
-  float* all_steps = scratch<float>(Scratch::kStaging, count);
+  PairRow* pairs = scratch<PairRow>(Scratch::kShared, count);
+  float* steps = scratch<float>(Scratch::kStaging, count);
   round_blocks(p, workers, [&](const float* x, Index depth, Index i) {
-    all_steps[i] = round_row(x, depth, all_rows[i]);
+    steps[i] = round_row(x, depth, pairs[i]);
   });
-
-  multiply_in_blocks(p, workers, [&](const Block& block) {
+  multiply_in_blocks(p, workers, [&](const Block& b) {
+    const Index first = b.start / kBlockDepth * p.tokens;
+    const RoundedRows x{{p.x + b.start, p.weight.depth}, pairs + first, steps + first};
     alignas(64) float floats[kBlockDepth * kPanelWidth];
-    const auto* weights = read(block, floats);
-    PairPanel panel;
-    const bool panel_fit = round_panel(weights, block.depth, panel);
-    const Index first = block.start / kBlockDepth * p.tokens + block.first_token;
-    const float* steps = all_steps + first;
-    const Rows<const float> x{p.x + block.first_token * p.weight.depth + block.start,
-                              p.weight.depth};
-    const Upcoming upcoming = next(block);
-    for (Index row = 0, height, fetched = 0; row < block.tokens; row += height) {
-      // Tiles end where fitness changes, so a token's result never depends on its neighbours.
-      const bool fit = steps[row] >= 0;
-      const Index room = least(kTileRows, block.tokens - row);
-      for (height = 1; height < room && (steps[row + height] >= 0) == fit;) ++height;
-      while (fetched * block.tokens < (row + height) * kBlockDepth) upcoming.fetch(fetched++);
-      if (!fit || !panel_fit) {
-        add_float_product(block.sums.from(row), x.from(row), height, weights, block.depth,
-                          {weights, 0});
-        continue;
-      }
-      with_constant<kTileRows>(height, [&]<int kRows>() {
-        add_pair_product<kRows>(block.sums.from(row), all_rows + first + row, steps + row, panel,
-                                block.depth);
-      });
-    }
+    add_rounded_product(b.sums, x.from(b.first_token), b.tokens, read(b, floats), b.depth, next(b));
   });
 }
 

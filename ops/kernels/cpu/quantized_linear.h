@@ -138,7 +138,7 @@ void dequantize(const QuantizedPanels& weight, Index panel, Index first, Index d
 template <int kBits>
 void quantized_linear_in(const QuantizedProblem& p, const Workers& workers) {
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
-  if (ByteDots<kBits>::kSlowerThanPairs && p.tokens >= 4 * kFewestPairTokens) {
+  if (ByteDots<kBits>::kSlowerThanPairs && p.tokens >= 4 * kFewestPairRows) {
     auto read = [&](const Block& b, float* floats) {
       dequantize<kBits>(p.weight, b.panel, b.start, b.depth, 0, kPanelWidth, floats);
       return floats;
