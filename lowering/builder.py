@@ -25,6 +25,7 @@ class _Builder:
     def __init__(self, spec: Spec, weights: Mapping[str, Weight]) -> None:
         self.spec = spec
         self.g = g = GraphWriter(spec.architecture, weights)
+        g.graph.metadata_props["maximum_context"] = str(spec.maximum_context)
         self.ids = g.input("input_ids", "batch", "tokens")
         self.mask = g.input("attention_mask", "batch", "columns")
         positions = g.input("position_ids", "batch", "tokens")

@@ -16,6 +16,7 @@ from lowering.passes.encode_weights import encode_weights
 from lowering.passes.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fuse_loop_gate import fuse_loop_gate
 from lowering.passes.inline_bodies import inline_bodies
+from lowering.passes.join_attention_inputs import join_attention_inputs
 from lowering.passes.move_padding import move_padding
 from lowering.passes.pack_panels import pack_panels
 from lowering.passes.split_blocks import split_blocks
@@ -69,3 +70,5 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
     if target.stock_ops:
         use_stock_ops(model)
         yield "use_stock_ops"
+        join_attention_inputs(model)
+        yield "join_attention_inputs"

@@ -89,6 +89,16 @@ def weight_of(value: ir.Value | None) -> Weight:
     return value.const_value.weight
 
 
+def producer_of(value: ir.Value | None) -> ir.Node:
+    producer = value.producer() if value else None
+    assert producer is not None
+    return producer
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
 def nodes_of(graph: ir.Graph, *ops: Op) -> list[ir.Node]:
     names = {op.name for op in ops}
     return [node for node in graph if node.domain == DOMAIN and node.op_type in names]

@@ -7,13 +7,12 @@ from lowering.ops.cache import CACHED_ATTENTION
 from lowering.ops.linear import LINEAR
 from lowering.ops.rowwise import RMS_NORM
 from lowering.ops.standard import type_of
-from lowering.ops.stock import (
-    ADD_NORM,
+from lowering.ops.stock import ADD_NORM, STOCK_LINEAR
+from lowering.ops.stock_attention import (
     GROUP_ATTENTION,
     HEAD_WIDTH_STEP,
     MASK_LENGTHS,
     SHARED_ATTENTION,
-    STOCK_LINEAR,
 )
 from lowering.passes.editing import insert_before, nodes_of, replace, take_over
 from lowering.passes.errors import LoweringError
