@@ -1,6 +1,7 @@
 """Run the benchmark, and write the docs' performance page and its chart from the results."""
 
 import json
+import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,6 +29,7 @@ def main(
     ] = None,
     rounds: int = 3,
     docs: Annotated[Path | None, typer.Option(help="Where to write the page.")] = None,
+    processor: Annotated[str, typer.Option(help="What the page calls it.")] = platform.machine(),
 ) -> None:
     """Measure, and keep each section's results in WORK as JSON."""
     if unknown := set(sections or ()) - set(_SECTIONS):
@@ -35,9 +37,12 @@ def main(
     work.mkdir(parents=True, exist_ok=True)
     files = {name: work / f"{name}.json" for name in _SECTIONS}
     for name in sections or [name for name in _SECTIONS if not files[name].exists()]:
-        files[name].write_text(json.dumps(_SECTIONS[name](Models(work), rounds), indent=1))
+        results = _SECTIONS[name](Models(work), rounds)
+        files[name].write_text(json.dumps({"rounds": rounds, "results": results}, indent=1))
     if docs:
-        write_page(docs, {name: json.loads(file.read_bytes()) for name, file in files.items()})
+        write_page(
+            docs, {name: json.loads(file.read_bytes()) for name, file in files.items()}, processor
+        )
 
 
 if __name__ == "__main__":

@@ -113,7 +113,7 @@ class Run:
     def measure(self) -> tuple[Timing, int]:
         """The timing after a short warm-up, and the peak memory."""
         engine = self.open()
-        time_run(engine, _LOWEST_VOCABULARY, min(self.prompt, 32), 2)
+        time_run(engine, _LOWEST_VOCABULARY, min(self.prompt, 64), 2)
         return time_run(engine, _LOWEST_VOCABULARY, self.prompt, STEPS), peak_memory()
 
 

@@ -2,6 +2,7 @@
 
 import resource
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -63,6 +64,15 @@ def time_run(engine: Engine, vocabulary_size: int, prompt_tokens: int, steps: in
 
 def medians(samples: list[Rates]) -> Rates:
     return {key: median(sample[key] for sample in samples) for key in samples[0]}
+
+
+def peers(results: Mapping[str, Rates]) -> dict[str, Rates]:
+    return {name: rates for name, rates in results.items() if "lowering" not in name}
+
+
+def best_peer(results: Mapping[str, Rates], measure: str) -> tuple[str, float]:
+    rates = {name: peer[measure] for name, peer in peers(results).items()}
+    return max(rates.items(), key=lambda entry: entry[1])
 
 
 def peak_memory() -> int:

@@ -1,6 +1,5 @@
 """The docs' performance page, from the benchmark's results. Its words are in page.md.jinja."""
 
-import platform
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import jinja2
 
 from lowering.ops.library import instruction_sets
 from lowering.tools.benchmarks.chart import draw_chart
-from lowering.tools.benchmarks.measuring import Rates
+from lowering.tools.benchmarks.measuring import Rates, best_peer, peers
 
 _CASES = [
     ("lowering", "prompt", 512),
@@ -40,12 +39,6 @@ class Cell:
     limit: float
 
 
-def best_peer(results: Mapping[str, Rates], measure: str) -> tuple[str, float]:
-    peers = (name for name in results if "lowering" not in name)
-    best = max(peers, key=lambda name: results[name][measure])
-    return best, results[best][measure]
-
-
 def _cells(table: list[dict[str, Any]]) -> Iterator[Cell]:
     rows = {(row["precision"], row["prompt"]): row["engines"] for row in table}
     for precision, goals in _GOALS.items():
@@ -58,8 +51,8 @@ def _cells(table: list[dict[str, Any]]) -> Iterator[Cell]:
             yield Cell(precision, case, ours[measure], peer, theirs, goal, ours[f"{measure}_limit"])
 
 
-def write_page(docs: Path, results: Mapping[str, Any]) -> None:
-    cells = list(_cells(results["main"]))
+def write_page(docs: Path, results: Mapping[str, Any], processor: str) -> None:
+    cells = list(_cells(results["main"]["results"]))
     ratios: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for cell in cells:
         ratios[cell.case][cell.precision] = cell.ours / cell.theirs
@@ -68,11 +61,13 @@ def write_page(docs: Path, results: Mapping[str, Any]) -> None:
     text = Path(__file__).with_name("page.md.jinja").read_text("utf-8")
     template = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined)
     page = template.render(
-        **results,
+        **{name: section["results"] for name, section in results.items()},
+        rounds={name: section["rounds"] for name, section in results.items()},
         cells=cells,
         best_peer=best_peer,
         version=version,
-        machine=platform.machine(),
+        peers=peers,
+        processor=processor,
         instruction_set=instruction_sets()[0],
     )
     (docs / "performance.md").write_text(page + "\n", "utf-8")

@@ -9,7 +9,7 @@ from lowering.manifest import WEIGHTS_FILE, read_manifest
 from lowering.passes.choices import Precision
 from lowering.tools.benchmarks import limits
 from lowering.tools.benchmarks.engines import STEPS, THREADS, Run, in_fresh_process
-from lowering.tools.benchmarks.measuring import Rates, medians
+from lowering.tools.benchmarks.measuring import Rates, best_peer, medians
 from lowering.tools.benchmarks.models import LOOPED, MAIN, PRECISIONS, SMALL, WIDE, WINDOWED, Models
 
 PROMPTS = (512, 4096)
@@ -20,7 +20,7 @@ def interleaved(runs: Mapping[str, Run], rounds: int) -> dict[str, Rates]:
     samples: dict[str, list[Rates]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            if samples[name] and _outclassed(name, samples):
+            if samples[name] and _outclassed(name, {n: s[0] for n, s in samples.items()}, 0.85):
                 continue
             timing, peak = in_fresh_process(run.measure)
             sample = {
@@ -34,11 +34,10 @@ def interleaved(runs: Mapping[str, Run], rounds: int) -> dict[str, Rates]:
     return {name: medians(taken) for name, taken in samples.items()}
 
 
-def _outclassed(name: str, samples: Mapping[str, list[Rates]]) -> bool:
-    peers = [taken[0] for other, taken in samples.items() if "lowering" not in other]
+def _outclassed(name: str, results: Mapping[str, Rates], share: float) -> bool:
     return "lowering" not in name and all(
-        samples[name][0][key] < 0.85 * max(peer[key] for peer in peers)
-        for key in ("prompt", "decode")
+        results[name][measure] < share * best_peer(results, measure)[1]
+        for measure in ("prompt", "decode")
     )
 
 
@@ -64,10 +63,12 @@ def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
         if precision == "keep":
             runs["transformers"] = Run("transformers", models.checkpoint(MAIN))
         for prompt in PROMPTS:
-            if prompt == PROMPTS[-1]:
+            if long := prompt == PROMPTS[-1]:
                 runs["lowering, looped"] = Run("lowering", models.ours(LOOPED, precision))
             rates = limits.measure_rates(models.work, THREADS)
-            results = interleaved(_changed(runs, prompt=prompt), rounds)
+            results = interleaved(_changed(runs, prompt=prompt), min(rounds, 2) if long else rounds)
+            # A long prompt takes minutes on a peer that is hopeless on a short one.
+            runs = {name: run for name, run in runs.items() if not _outclassed(name, results, 0.5)}
             for name in (name for name in results if "lowering" in name):
                 spec = read_manifest(runs[name].path).spec
                 weights = (runs[name].path / WEIGHTS_FILE).stat().st_size
