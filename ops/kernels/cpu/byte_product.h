@@ -68,7 +68,7 @@ LOWERING_INLINE void add_group_product(float* sums, const ByteRow<kBits>* rows, 
   constexpr int kVectors = kRows == 1 ? kPanelVectors : kTileVectors / kTileRows;
   constexpr int kQuads = group_depth(kBits) / 4;
   constexpr Index kRowWords = sizeof(*rows) / 4;
-  _Pragma("GCC unroll 1") for (Index lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {
+  LOWERING_NO_UNROLL for (Index lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {
     const int8_t* values = opaque(rows->values + group * group_depth(kBits));
     const uint8_t* codes = opaque(lines + 4 * lane);
     Ints tile[kRows][kVectors] = {};

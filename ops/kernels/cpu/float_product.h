@@ -63,8 +63,7 @@ template <int kRows, class Panel>
 LOWERING_INLINE void add_tile_product(Rows<float> sums, Rows<const float> left, Panel panel,
                                       Index depth, Upcoming upcoming) {
   constexpr int kVectors = tile_vectors(kRows), kCount = kRows * kVectors;
-  _Pragma("GCC unroll 1") for (Index column = 0; column < kPanelWidth;
-                               column += kVectors * kLanes) {
+  LOWERING_NO_UNROLL for (Index column = 0; column < kPanelWidth; column += kVectors * kLanes) {
     auto place = [&](int i) { return sums[i / kVectors] + column + i % kVectors * kLanes; };
     Floats tile[kCount];
     LOWERING_UNROLL for (int i = 0; i < kCount; ++i) tile[i] = load(place(i));
@@ -82,10 +81,9 @@ LOWERING_INLINE void add_tile_product(Rows<float> sums, Rows<const float> left, 
   }
 }
 
-// Apart from its callers, the loop has every register to itself.
 template <int kRows, class Panel>
-__attribute__((noinline)) void add_one_tile(Rows<float> sums, Rows<const float> left, Panel panel,
-                                            Index depth, Upcoming upcoming) {
+LOWERING_APART void add_one_tile(Rows<float> sums, Rows<const float> left, Panel panel, Index depth,
+                                 Upcoming upcoming) {
   add_tile_product<kRows>(sums, left, panel, depth, upcoming);
 }
 

@@ -20,13 +20,12 @@ const T* weights_at(const Panels& panels, Index panel, Index start) {
 }
 
 template <int kRows, class T>
-__attribute__((noinline)) void add_streams(const LinearProblem<Panels>& p, const Streams& streams) {
+LOWERING_APART void add_streams(const LinearProblem<Panels>& p, const Streams& streams) {
   constexpr Index kTurnDepth = kRows <= 2 ? 4 : 8, kRowBytes = kPanelWidth * sizeof(T);
   constexpr Index kAhead = 512 / sizeof(T);
   const Index depth = p.weight.depth, stride = streams.panel_step * depth * kPanelWidth;
   const T* first = weights_at<T>(p.weight, streams.first_panel, 0);
-  auto turn =
-      [&, x = p.x, sums = streams.sums ](Index k, Index count) __attribute__((always_inline)) {
+  auto turn = [&, x = p.x, sums = streams.sums](Index k, Index count) LOWERING_INLINED {
     for (Index i = 0; i < streams.count; ++i) {
       const T* panel = first + i * stride + k * kPanelWidth;
       add_tile_product<kRows>({sums + i * kRows * kPanelWidth, kPanelWidth}, {x + k, depth}, panel,

@@ -92,9 +92,8 @@ bool round_panel(const T* panel, Index depth, PairPanel& rounded) {
 
 // sums[kRows, kPanelWidth] += rows x panel
 template <int kRows>
-__attribute__((noinline)) void add_pair_product(Rows<float> sums, const PairRow* rows,
-                                                const float* row_steps, const PairPanel& panel,
-                                                Index depth) {
+LOWERING_APART void add_pair_product(Rows<float> sums, const PairRow* rows, const float* row_steps,
+                                     const PairPanel& panel, Index depth) {
   constexpr int kVectors = kTileVectors / kTileRows;
   const Index pairs = pair_count(depth);
   const Upcoming next_rows{rows + kTileRows, kTileRows * 8 * sizeof(int32_t)};

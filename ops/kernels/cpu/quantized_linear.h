@@ -26,8 +26,8 @@ const uint8_t* stored_at(const QuantizedPanels& w, Index panel, Index start) {
 
 // Steps, with or without guesses, all go this way, so their results agree to the bit.
 template <int kBits, int kRows>
-__attribute__((noinline)) void add_streams(const QuantizedProblem problem,
-                                           const RoundedInput<kBits> input, const Streams streams) {
+LOWERING_APART void add_streams(const QuantizedProblem problem, const RoundedInput<kBits> input,
+                                const Streams streams) {
   const QuantizedPanels& weight = problem.weight;
   const Index tokens = kRows == 1 ? 1 : problem.tokens, bytes = run_bytes(weight);
   const Index stride = streams.panel_step * (weight.depth / kRunDepth) * bytes;
@@ -41,25 +41,25 @@ __attribute__((noinline)) void add_streams(const QuantizedProblem problem,
       }
       const Rows<float> sums{streams.sums + stream * tokens * kPanelWidth, kPanelWidth};
       const Index panel = streams.first_panel + stream * streams.panel_step;
-      for_each_group<kBits>(
-          weight, panel,
-          start, [&](auto codes, Index group, int first_quad) __attribute__((always_inline)) {
-            GroupTerms terms;
-            codes.read_terms(ByteDots<kBits>::kShift, terms);
-            for (Index row = 0; row < tokens; row += kRows) {
-              with_constant<kRows>(
-                  tokens - row, [&]<int kHeight>() __attribute__((always_inline)) {
-                    add_group_product<kHeight, kBits>(sums[row], input.rows + first + row, group,
-                                                      codes.lines, first_quad, terms);
-                  });
-            }
-            for (Index row = 0; row < tokens; ++row) {
-              if (__builtin_expect(input.coarse[first + row] >> group & 1, false)) {
-                add_group_product<1, kBits>(sums[row], input.remainders + first + row, group,
-                                            codes.lines, first_quad, terms);
-              }
-            }
+      auto add_group = [&](auto codes, Index group, int first_quad) LOWERING_INLINED {
+        GroupTerms terms;
+        codes.read_terms(ByteDots<kBits>::kShift, terms);
+        auto add = [&]<int kHeight>(const ByteRow<kBits>* rows, Index row) LOWERING_INLINED {
+          add_group_product<kHeight, kBits>(sums[row], rows + first + row, group, codes.lines,
+                                            first_quad, terms);
+        };
+        for (Index row = 0; row < tokens; row += kRows) {
+          with_constant<kRows>(tokens - row, [&]<int kHeight>() LOWERING_INLINED {
+            add.template operator()<kHeight>(input.rows, row);
           });
+        }
+        for (Index row = 0; row < tokens; ++row) {
+          const bool coarse = input.coarse[first + row] >> group & 1;
+          if (coarse) [[unlikely]]
+            add.template operator()<1>(input.remainders, row);
+        }
+      };
+      for_each_group<kBits>(weight, panel, start, add_group);
     }
   }
 }
@@ -74,16 +74,15 @@ struct UnpackedBlock {
 
   UnpackedBlock(const QuantizedPanels& weight, const Block& b) : groups(b.depth / kGroupDepth) {
     for (Index start = b.start; start < b.start + b.depth; start += kRunDepth) {
-      for_each_group<kBits>(
-          weight, b.panel,
-          start, [&](auto codes, Index group, int first_quad) __attribute__((always_inline)) {
-            codes.read_terms(ByteDots<kBits>::kShift, terms[group]);
-            for (Index lane = 0; lane < kPanelWidth; lane += kLanes) {
-              LOWERING_UNROLL for (int quad = 0; quad < kGroupDepth / 4; ++quad) {
-                write(quads[group][quad] + lane, codes(first_quad + quad, lane));
-              }
-            }
-          });
+      for_each_group<kBits>(weight, b.panel, start,
+                            [&](auto codes, Index group, int first_quad) LOWERING_INLINED {
+                              codes.read_terms(ByteDots<kBits>::kShift, terms[group]);
+                              for (Index lane = 0; lane < kPanelWidth; lane += kLanes) {
+                                LOWERING_UNROLL for (int quad = 0; quad < kGroupDepth / 4; ++quad) {
+                                  write(quads[group][quad] + lane, codes(first_quad + quad, lane));
+                                }
+                              }
+                            });
     }
   }
 
@@ -103,15 +102,13 @@ void add_block(const QuantizedProblem& p, const RoundedInput<kBits>& input, cons
   const Index lines = divide_up(kBlockDepth / kRunDepth * run_bytes(p.weight), 64);
   for (Index row = 0, fetched = 0; row < b.tokens; row += kTileRows) {
     while (fetched * b.tokens < (row + kTileRows) * lines) next_block.fetch(fetched++);
-    with_constant<kTileRows>(
-        b.tokens - row, [&]<int kRows>() __attribute__((noinline)) {
-          const Upcoming next_rows{rows + row + kTileRows,
-                                   kTileRows * sizeof(*rows) / block.kGroups};
-          for (Index group = 0; group < block.groups; ++group) {
-            next_rows.fetch_lines(group);
-            block.template add<kRows>(b.sums[row], rows + row, group);
-          }
-        });
+    with_constant<kTileRows>(b.tokens - row, [&]<int kRows>() LOWERING_APART {
+      const Upcoming next_rows{rows + row + kTileRows, kTileRows * sizeof(*rows) / block.kGroups};
+      for (Index group = 0; group < block.groups; ++group) {
+        next_rows.fetch_lines(group);
+        block.template add<kRows>(b.sums[row], rows + row, group);
+      }
+    });
   }
   for (Index row = 0; row < b.tokens; ++row) {
     for (uint32_t coarse = input.coarse[first + row]; coarse; coarse &= coarse - 1) {
@@ -126,8 +123,7 @@ void dequantize(const QuantizedPanels& weight, Index panel, Index first, Index d
                 Index end, float* weights) {
   for (Index start = first; start < first + depth; start += kRunDepth) {
     for_each_group<kBits>(
-        weight, panel,
-        start, [&](auto codes, Index group, int first_quad) __attribute__((always_inline)) {
+        weight, panel, start, [&](auto codes, Index group, int first_quad) LOWERING_INLINED {
           for (Index at = lane; at < end; at += kLanes) {
             codes.dequantize(first_quad, at, weights + group * codes.kDepth * kPanelWidth);
           }

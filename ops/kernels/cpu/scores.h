@@ -13,24 +13,22 @@ void keys_to_panel(const T* keys, Index count, Index head_width, float* panel) {
   for (Index lane = 0; lane < kPanelWidth; lane += kLanes) {
     const T* rows[kLanes];
     for (int i = 0; i < kLanes; ++i) rows[i] = keys + least(lane + i, count - 1) * head_width;
-    for_each_vector(
-        head_width, [&](Index channel, Index n) __attribute__((always_inline)) {
-          Floats square[kLanes];
-          LOWERING_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(rows[i] + channel, n);
-          transpose(square);
-          LOWERING_UNROLL for (int i = 0; i < kLanes; ++i) {
-            store(panel + (channel + i) * kPanelWidth + lane, square[i]);
-          }
-        });
+    for_each_vector(head_width, [&](Index channel, Index n) LOWERING_INLINED {
+      Floats square[kLanes];
+      LOWERING_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(rows[i] + channel, n);
+      transpose(square);
+      LOWERING_UNROLL for (int i = 0; i < kLanes; ++i) {
+        store(panel + (channel + i) * kPanelWidth + lane, square[i]);
+      }
+    });
   }
 }
 
 // For a few queries, turning the keys costs more than it saves: scores[kRows, kPanelWidth] are dot
 // products with the keys as they lie. Each key fetches one turn of both `upcoming`.
 template <int kRows, class T>
-__attribute__((noinline)) void score_by_dots(Rows<float> scores, Rows<const float> queries,
-                                             const T* keys, Index count, Upcoming next_keys,
-                                             Upcoming next_values) {
+LOWERING_APART void score_by_dots(Rows<float> scores, Rows<const float> queries, const T* keys,
+                                  Index count, Upcoming next_keys, Upcoming next_values) {
   constexpr int kKeys = kRows <= kTileVectors / 4 ? 4 : 2;
   const Index head_width = queries.stride;
   Floats products[kRows][kPanelWidth];
@@ -41,15 +39,14 @@ __attribute__((noinline)) void score_by_dots(Rows<float> scores, Rows<const floa
       next_keys.fetch_lines(key + i), next_values.fetch_lines(key + i);
     }
     Floats tile[kRows][kKeys] = {};
-    for_each_vector(
-        head_width, [&](Index channel, Index n) __attribute__((always_inline)) {
-          LOWERING_UNROLL for (int i = 0; i < kKeys; ++i) {
-            const Floats right = load(rows[i] + channel, n);
-            LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
-              tile[r][i] += load(queries[r] + channel, n) * right;
-            }
-          }
-        });
+    for_each_vector(head_width, [&](Index channel, Index n) LOWERING_INLINED {
+      LOWERING_UNROLL for (int i = 0; i < kKeys; ++i) {
+        const Floats right = load(rows[i] + channel, n);
+        LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
+          tile[r][i] += load(queries[r] + channel, n) * right;
+        }
+      }
+    });
     LOWERING_UNROLL for (int i = 0; i < kRows * kKeys; ++i) {
       products[i / kKeys][key + i % kKeys] = tile[i / kKeys][i % kKeys];
     }

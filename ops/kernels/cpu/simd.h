@@ -13,8 +13,12 @@
 #include <arm_neon.h>
 #endif
 
+// For a function, for a lambda, and for a loop that needs every register to itself.
 #define LOWERING_INLINE inline __attribute__((always_inline))
+#define LOWERING_INLINED __attribute__((always_inline))
+#define LOWERING_APART __attribute__((noinline))
 #define LOWERING_UNROLL _Pragma("GCC unroll 32")
+#define LOWERING_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace lowering {
 namespace {
