@@ -88,17 +88,20 @@ def SharedAttention(
     nothing = op.Slice(
         query, [0, 0], op.Concat([0], op.Shape(keys, start=3) * heads, axis=0), [1, 2]
     )
-    return microsoft.GroupQueryAttention(
+    # onnxruntime 1.30 crashes unless it can copy the cache out, so it gets only the part in use.
+    end = op.Unsqueeze(op.Cast(columns, to=TensorProto.INT64), [0])
+    attended, _keys, _values = microsoft.GroupQueryAttention(
         query,
         nothing,
         nothing,
-        keys,
-        values,
+        op.Slice(keys, [0], end, [2]),
+        op.Slice(values, [0], end, [2]),
         last,
         columns,
         num_heads=query_heads,
         kv_num_heads=heads,
     )
+    return attended
 
 
 def _shared_attention_rule(query: Type, keys: Type, values: Type, *_: Type, **counts: int) -> Type:

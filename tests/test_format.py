@@ -1,4 +1,4 @@
-"""Exports of each format version, kept less their genai files, still give loop-small's logits."""
+"""Exports of each format version are kept, less their genai files, and must go on running."""
 
 from pathlib import Path
 
@@ -9,12 +9,21 @@ import lowering
 from lowering.tools.benchmarks.accuracy import mean_kl
 
 FORMATS = Path(__file__).parent / "formats"
+IDS, LOGITS = (rows[0] for rows in expected("loop-small"))
+
+
+def logits_of(name, kernels):
+    sequence = lowering.Session(FORMATS / name, kernels=kernels).sequence()
+    return sequence.score(IDS[:40]), sequence.score(IDS[40:])
 
 
 @pytest.mark.parametrize("kernels", [True, False])
-@pytest.mark.parametrize(("name", "most"), [("1-bf16", 5e-4), ("1-int4", 0.1)])
-def test_a_kept_export_runs(name, most, kernels):
-    ids, logits = expected("loop-small")
-    sequence = lowering.Session(FORMATS / name, kernels=kernels).sequence()
-    assert mean_kl(logits[0, :40], sequence.score(ids[0, :40])) < most
-    assert mean_kl(logits[0, 40:], sequence.score(ids[0, 40:])) < most
+def test_a_kept_export_gives_its_source_s_logits(kernels):
+    prompt, steps = logits_of("1-bf16", kernels)
+    assert mean_kl(LOGITS[:40], prompt) < 5e-4
+    assert mean_kl(LOGITS[40:], steps) < 5e-4
+
+
+def test_today_s_kernels_compute_what_a_kept_quantized_export_s_own_bodies_define():
+    for defined, got in zip(logits_of("1-int4", False), logits_of("1-int4", True), strict=True):
+        assert mean_kl(defined, got) < 2e-3

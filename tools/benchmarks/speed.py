@@ -66,7 +66,7 @@ def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
             if long := prompt == PROMPTS[-1]:
                 runs["lowering, looped"] = Run("lowering", models.ours(LOOPED, precision))
             rates = limits.measure_rates(models.work, THREADS)
-            results = interleaved(_changed(runs, prompt=prompt), min(rounds, 2) if long else rounds)
+            results = interleaved(_changed(runs, prompt=prompt), 1 if long else rounds)
             # A long prompt takes minutes on a peer that is hopeless on a short one.
             runs = {name: run for name, run in runs.items() if not _outclassed(name, results, 0.5)}
             for name in (name for name in results if "lowering" in name):
