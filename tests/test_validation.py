@@ -56,8 +56,13 @@ def test_a_bad_size_is_one_fault_that_names_it(field, size):
 
 @pytest.mark.parametrize(("field", "limit"), LIMITS.items())
 def test_a_size_may_reach_its_limit_but_not_pass_it(field, limit):
-    assert "limit" not in faults(**{field: limit})
+    narrow_heads = {"query_head_count": 64} if field == "model_width" else {}
+    assert "limit" not in faults(**{field: limit}, **narrow_heads)
     assert f"{field} ({limit + 1}) is over the limit of {limit}" in faults(**{field: limit + 1})
+
+
+def test_a_derived_head_width_has_the_limit_of_a_given_one():
+    assert "over the head width's limit of 4096" in faults(model_width=1 << 17)
 
 
 def test_sizes_that_are_each_allowed_may_be_too_large_together():

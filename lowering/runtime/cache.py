@@ -33,7 +33,8 @@ class Cache:
         """Memory follows the context in use. A ring stops growing before it first wraps."""
         if columns <= self._room or not self._engine.target.in_place_cache:
             return
-        room = math.ceil(max(columns, 1.25 * self._room) / _SLOT_STEP) * _SLOT_STEP
+        # With room to spare, the steps after a prompt do not start by copying its whole cache.
+        room = math.ceil(1.25 * columns / _SLOT_STEP) * _SLOT_STEP
         for name, old in self._arrays.items():
             batch, heads, slots, head_width = old.shape
             if (wanted := min(room, self._ring_slots[name] or room)) > slots:
