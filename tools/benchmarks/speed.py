@@ -90,9 +90,9 @@ def other_shapes(models: Models, rounds: int) -> dict[str, dict[str, Rates]]:
         ours_and_genai = {name: main[name] for name in ("lowering", "genai")}
         wide = {"lowering": Run("lowering", models.ours(WIDE, precision))}
         wide["llama.cpp"] = Run("llama.cpp", models.gguf(WIDE, precision))
-        # A GGUF file has no place for a window.
+        # GGUF has no place for a window, and genai's windowed export fails on so long a prompt.
         windowed = {"lowering": Run("lowering", models.ours(WINDOWED, precision))}
-        windowed["genai"] = Run("genai", models.genai(WINDOWED, precision))
+        windowed["genai"] = Run("genai", models.genai(SMALL, precision))
         cases |= {
             f"SmolLM2-135M, {precision}": _contenders(models, SMALL, precision),
             f"2 blocks at the 40B width, prompt 128, {precision}": _changed(wide, prompt=128),
