@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from lowering.ops.record import IR_VERSION, OPSET_IMPORTS, Op, Type
 from lowering.passes.editing import (
-    add_initializer,
     add_input,
     make_node,
     shared_constant,
+    shared_initializer,
     shared_integers,
 )
 from lowering.passes.weights import Weight, WeightTensor
@@ -38,11 +38,11 @@ class GraphWriter:
 
     def matrix(self, name: str) -> ir.Value:
         """A weight in its stored type."""
-        return self._shared(name, WeightTensor(self.weights[name]))
+        return shared_initializer(self.graph, name, WeightTensor(self.weights[name]))
 
     def floats(self, name: str) -> ir.Value:
         """A scale, bias or gate. They are small, so they are always float32."""
-        return self._shared(name, WeightTensor(self.weights[name].widened()))
+        return shared_initializer(self.graph, name, WeightTensor(self.weights[name].widened()))
 
     def constant(self, name: str, values: NDArray[Any]) -> ir.Value:
         return shared_constant(self.graph, name, values)
@@ -54,9 +54,3 @@ class GraphWriter:
         logits.name = "logits"
         self.graph.outputs.append(logits)
         return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="lowering")
-
-    def _shared(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-        """One initializer serves every use of a name, in every loop."""
-        if name not in self.graph.initializers:
-            add_initializer(self.graph, name, tensor)
-        return self.graph.initializers[name]

@@ -6,6 +6,7 @@ ONNX's own inference cannot tell two named sizes apart, and is too slow to run a
 import math
 from collections.abc import Callable
 from itertools import zip_longest
+from typing import Any
 
 import onnx_ir as ir
 
@@ -17,6 +18,10 @@ def type_of(value: ir.Value | None) -> Type:
     assert value.dtype is not None
     assert value.shape is not None
     return Type(value.dtype, tuple(d if isinstance(d, int) else str(d.value) for d in value.shape))
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
 def integers(value: ir.Value | None) -> list[int] | None:

@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from lowering.ops.backward import backward, differentiated
 from lowering.ops.catalog import OPS
 from lowering.ops.record import Op, require
-from lowering.ops.standard import type_of
+from lowering.ops.standard import attributes_of, type_of
 from lowering.passes.editing import add_initializer, make_node
 
 
@@ -39,7 +39,7 @@ def differentiate(model: ir.Model, weights: Sequence[str]) -> None:
 
 def _through_op(node: ir.Node, d: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
     op, inputs = OPS[node.op_type], list(filter(None, node.inputs))
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = attributes_of(node)
     parts = _append(node, backward(op), d, *inputs, **attributes)
     places = differentiated(op, list(map(type_of, inputs)))
     return zip((inputs[place] for place in places), parts, strict=True)

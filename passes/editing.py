@@ -16,7 +16,10 @@ def set_type(value: ir.Value, new: Type) -> None:
 
 
 def infer_types(node: ir.Node) -> None:
-    for output, inferred in zip(node.outputs, inferred_types(node), strict=True):
+    """Give the node the outputs that its rule calls for."""
+    types = inferred_types(node)
+    node.resize_outputs(len(types))
+    for output, inferred in zip(node.outputs, types, strict=True):
         set_type(output, inferred)
 
 
@@ -24,7 +27,6 @@ def make_node(op: Op | str, *inputs: ir.Value | None, **attributes: Any) -> ir.N
     """A typed node of one of our ops, or of the standard op with that name."""
     domain, name = (DOMAIN, op.name) if isinstance(op, Op) else ("", op)
     node = ir.node(name, inputs, attributes, domain=domain, num_outputs=0)
-    node.resize_outputs(len(inferred_types(node)))
     infer_types(node)
     return node
 
@@ -69,9 +71,13 @@ def add_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir
     return value
 
 
+def shared_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    """One initializer serves every use of a name, in every loop."""
+    return graph.initializers.get(name) or add_initializer(graph, name, tensor)
+
+
 def shared_constant(graph: ir.Graph, name: str, values: NDArray[Any]) -> ir.Value:
-    """One initializer serves every use of a name."""
-    return graph.initializers.get(name) or add_initializer(graph, name, ir.Tensor(values))
+    return shared_initializer(graph, name, ir.Tensor(values))
 
 
 def shared_integers(graph: ir.Graph, *numbers: int) -> ir.Value:
@@ -93,10 +99,6 @@ def producer_of(value: ir.Value | None) -> ir.Node:
     producer = value.producer() if value else None
     assert producer is not None
     return producer
-
-
-def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
 def nodes_of(graph: ir.Graph, *ops: Op) -> list[ir.Node]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from lowering.ops.positions import ROTARY_TABLE
-from lowering.ops.standard import type_of
+from lowering.ops.standard import attributes_of, type_of
 from lowering.ops.stock import BLOCK_LINEAR, STOCK_LINEAR
 from lowering.ops.stock_attention import (
     GROUP_ATTENTION,
@@ -17,7 +17,7 @@ from lowering.ops.stock_attention import (
     ROTARY_HEAD_WIDTH_STEP,
     WHOLE_ROTARY_TABLE,
 )
-from lowering.passes.editing import attributes_of, insert_before, nodes_of, producer_of, replace
+from lowering.passes.editing import insert_before, nodes_of, producer_of, replace
 
 _LARGEST_TABLE = 1 << 24
 
