@@ -23,8 +23,8 @@ add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno)
 
 set(sources ops/kernels)
 add_library(registration OBJECT
-  ${sources}/library.cc ${sources}/ops.cc ${sources}/call.cc
-  ${sources}/cpu/instruction_sets.cc ${sources}/cpu/workers.cc)
+  ${sources}/library.cc ${sources}/call.cc ${sources}/operands.cc
+  ${sources}/cpu/ops.cc ${sources}/cpu/instruction_sets.cc ${sources}/cpu/workers.cc)
 add_library(lowering_cpu MODULE)
 target_link_libraries(lowering_cpu PRIVATE registration)
 

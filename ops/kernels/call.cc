@@ -24,7 +24,7 @@ Index Shape::size() const {
 
 Tensor Call::input(size_t index, size_t rank) {
   const ort::Value* value = nullptr;
-  check(api_, api_.KernelContext_GetInput(context_, index, &value));
+  check(api, api.KernelContext_GetInput(context, index, &value));
   const Tensor tensor = open(value);
   seen_[seen_count_++] = tensor.shape;
   require(tensor.shape.rank == rank, "another number of axes in the last input listed");
@@ -33,7 +33,7 @@ Tensor Call::input(size_t index, size_t rank) {
 
 Tensor Call::output(size_t index, const Shape& shape, Type type) const {
   ort::Value* value = nullptr;
-  check(api_, api_.KernelContext_GetOutput(context_, index, shape.axes, shape.rank, &value));
+  check(api, api.KernelContext_GetOutput(context, index, shape.axes, shape.rank, &value));
   const Tensor tensor = open(value);
   require(tensor.type == type, "outputs of the inputs' types");
   return tensor;
@@ -43,11 +43,11 @@ Tensor Call::open(const ort::Value* value) const {
   require(value, "all its inputs and outputs");
   Tensor tensor{};
   const int64_t* sizes = nullptr;
-  check(api_, api_.GetTensorElementTypeAndShapeDataReference(value, &tensor.type, &sizes,
-                                                             &tensor.shape.rank));
+  check(api, api.GetTensorElementTypeAndShapeDataReference(value, &tensor.type, &sizes,
+                                                           &tensor.shape.rank));
   require(tensor.shape.rank <= Shape::kMostAxes, "no tensor of more than four axes");
   std::copy_n(sizes, tensor.shape.rank, tensor.shape.axes);
-  check(api_, api_.GetTensorMutableData(value, &tensor.data));
+  check(api, api.GetTensorMutableData(value, &tensor.data));
   return tensor;
 }
 

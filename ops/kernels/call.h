@@ -4,9 +4,12 @@
 #include <initializer_list>
 #include <string>
 
-#include "problems.h"
+#include "onnxruntime_api.h"
 
 namespace lowering {
+
+using Index = int64_t;
+using ort::Type;
 
 // Throws what onnxruntime reports. library.cc turns every exception back into a status.
 void check(const ort::Api& api, ort::Status* status);
@@ -29,7 +32,8 @@ struct Tensor {
   Shape shape;
 
   float* floats() const { return static_cast<float*>(data); }
-  const int64_t* integers() const { return static_cast<const int64_t*>(data); }
+  int64_t* integers() const { return static_cast<int64_t*>(data); }
+  Index value_bytes() const { return type == Type::kFloat32 ? 4 : 2; }  // of the float types
 };
 
 // A node's attributes, in the order that its op lists them.
@@ -41,21 +45,21 @@ struct Attributes {
 class Call {
  public:
   Call(const ort::Api& api, ort::KernelContext* context, const Attributes& attributes)
-      : attributes(attributes), api_(api), context_(context) {}
+      : api(api), context(context), attributes(attributes) {}
 
   Tensor input(size_t index, size_t rank);
   Tensor output(size_t index, const Shape& shape, Type type = Type::kFloat32) const;
   // Throws unless `holds`, naming the expectation and the shapes of the inputs.
   void require(bool holds, const char* expectation) const;
 
+  const ort::Api& api;
+  ort::KernelContext* const context;
   const Attributes attributes;
 
  private:
   Tensor open(const ort::Value* value) const;
 
-  static constexpr size_t kMostInputs = 8;
-  const ort::Api& api_;
-  ort::KernelContext* context_;
+  static constexpr size_t kMostInputs = 10;
   Shape seen_[kMostInputs];
   size_t seen_count_ = 0;
 };

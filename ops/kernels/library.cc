@@ -1,21 +1,17 @@
-// The library's entry points: register each op with onnxruntime, and let no exception out.
-#include <cstdlib>
+// Register each op with onnxruntime, and let no exception out.
+#include "library.h"
+
 #include <deque>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <stdexcept>
-
-#include "cpu/instruction_sets.h"
-#include "cpu/workers.h"
-#include "ops.h"
 
 namespace lowering {
 namespace {
 
 struct Registration : ort::CustomOp {
   const Op* op;
-  const Kernels* kernels;
+  const char* provider;
 };
 
 const Registration& registration_of(const ort::CustomOp* custom) {
@@ -58,23 +54,26 @@ ort::Status* run_node(void* created, ort::KernelContext* context) {
   const Node& node = *static_cast<Node*>(created);
   return guarded(node.api, [&] {
     Call call(node.api, context, node.attributes);
-    node.registration.op->run(call, *node.registration.kernels, Workers(node.api, context));
+    node.registration.op->run(call);
   });
 }
 
-Registration describe(const Op& op, const Kernels& kernels) {
-  Registration r{{}, &op, &kernels};
+Registration describe(const Op& op, const char* provider) {
+  Registration r{{}, &op, provider};
   using Self = const ort::CustomOp*;
   r.version = ort::kApiVersion;
   r.GetName = [](Self self) { return registration_of(self).op->name; };
-  r.GetExecutionProviderType = [](Self) { return "CPUExecutionProvider"; };
+  r.GetExecutionProviderType = [](Self self) { return registration_of(self).provider; };
   r.GetInputType = [](Self self, size_t i) { return registration_of(self).op->inputs[i]; };
   r.GetInputTypeCount = [](Self self) { return registration_of(self).op->inputs.size(); };
   r.GetOutputType = [](Self self, size_t i) { return registration_of(self).op->outputs[i]; };
   r.GetOutputTypeCount = [](Self self) { return registration_of(self).op->outputs.size(); };
-  // Zero means that a tensor is required, and that it lies in the provider's own memory.
-  r.GetInputCharacteristic = r.GetOutputCharacteristic =
-      r.GetInputMemoryType = [](Self, size_t) { return 0; };
+  // Zero means that a tensor is required.
+  r.GetInputCharacteristic = r.GetOutputCharacteristic = [](Self, size_t) { return 0; };
+  r.GetInputMemoryType = [](Self self, size_t i) {
+    const Op& op = *registration_of(self).op;
+    return i + op.host_inputs < op.inputs.size() ? ort::kProviderMemory : ort::kHostMemory;
+  };
   r.CreateKernelV2 = create_node;
   r.KernelComputeV2 = run_node;
   r.KernelDestroy = [](void* created) { delete static_cast<Node*>(created); };
@@ -82,43 +81,34 @@ Registration describe(const Op& op, const Kernels& kernels) {
 }
 
 // Sessions borrow a domain and its ops, so these are made once and never freed.
-ort::Domain* domain_of(const ort::Api& api, const Kernels& kernels) {
+ort::Domain* domain_of(const ort::Api& api, const Library& library) {
   static std::mutex mutex;
-  static auto& domains = *new std::map<const Kernels*, ort::Domain*>;
+  static auto& domains = *new std::map<const Library*, ort::Domain*>;
   static auto& registrations = *new std::deque<Registration>;
   const std::lock_guard lock(mutex);
-  if (!domains.contains(&kernels)) {
+  if (!domains.contains(&library)) {
     ort::Domain* domain = nullptr;
     check(api, api.CreateCustomOpDomain("ai.lowering", &domain));
-    for (const Op& op : all_ops()) {
-      check(api,
-            api.CustomOpDomain_Add(domain, &registrations.emplace_back(describe(op, kernels))));
+    for (const Op& op : library.ops) {
+      check(api, api.CustomOpDomain_Add(
+                     domain, &registrations.emplace_back(describe(op, library.provider))));
     }
-    domains[&kernels] = domain;
+    domains[&library] = domain;
   }
-  return domains[&kernels];
+  return domains[&library];
 }
 
 }  // namespace
-}  // namespace lowering
 
-#define LOWERING_EXPORT extern "C" __attribute__((visibility("default")))
-
-// On a processor that has none of our instruction sets no op is registered, and the bodies run.
-LOWERING_EXPORT lowering::ort::Status* RegisterCustomOps(lowering::ort::SessionOptions* options,
-                                                         const lowering::ort::ApiBase* base) {
-  using namespace lowering;
+ort::Status* register_library(ort::SessionOptions* options, const ort::ApiBase* base,
+                              const Library* (*choose)()) {
   const ort::Api* api = base->GetApi(ort::kApiVersion);
   if (!api) return base->GetApi(1)->CreateStatus(ort::kInvalidArgument, "onnxruntime is too old");
   return guarded(*api, [&] {
-    if (const Kernels* kernels = choose_kernels(std::getenv("LOWERING_INSTRUCTION_SET"))) {
-      check(*api, api->AddCustomOpDomain(options, domain_of(*api, *kernels)));
+    if (const Library* library = choose()) {
+      check(*api, api->AddCustomOpDomain(options, domain_of(*api, *library)));
     }
   });
 }
 
-// The instruction sets that this processor runs, fastest first, and null after the last.
-LOWERING_EXPORT const char* LoweringInstructionSet(size_t index) {
-  const auto& sets = lowering::instruction_sets();
-  return index < sets.size() ? sets[index].name : nullptr;
-}
+}  // namespace lowering

@@ -9,6 +9,7 @@ namespace lowering::ort {
 
 constexpr uint32_t kApiVersion = 24;
 constexpr int kInvalidArgument = 2;
+constexpr int kProviderMemory = 0, kHostMemory = -2;
 
 struct Status;
 struct Value;
@@ -17,11 +18,14 @@ struct KernelContext;
 struct SessionOptions;
 struct Domain;
 struct CustomOp;
+struct MemoryInfo;
+struct Allocator;
 
 enum class Type : int {
   kAny = 0,
   kFloat32 = 1,
   kUint8 = 2,
+  kInt32 = 6,
   kInt64 = 7,
   kFloat16 = 10,
   kBFloat16 = 16
@@ -45,6 +49,17 @@ enum class Type : int {
   X(414, GetTensorElementTypeAndShapeDataReference,                                                \
     Status*(const Value*, Type*, const int64_t**, size_t*))
 
+// Those that only the CUDA library calls.
+#define LOWERING_ORT_DEVICE_ENTRIES(X)                                             \
+  X(76, AllocatorFree, Status*(Allocator*, void*))                                 \
+  X(132, ReleaseAllocator, void(Allocator*))                                       \
+  X(193, KernelContext_GetGPUComputeStream, Status*(const KernelContext*, void**)) \
+  X(194, GetTensorMemoryInfo, Status*(const Value*, const MemoryInfo**))           \
+  X(253, KernelContext_GetAllocator,                                               \
+    Status*(const KernelContext*, const MemoryInfo*, Allocator**))                 \
+  X(277, KernelContext_GetScratchBuffer,                                           \
+    Status*(const KernelContext*, const MemoryInfo*, size_t, void**))
+
 struct Api {
 #define LOWERING_ENTRY(place, name, ...)                                  \
   template <class... Arguments>                                           \
@@ -53,6 +68,7 @@ struct Api {
     return reinterpret_cast<Function* const*>(this)[place](arguments...); \
   }
   LOWERING_ORT_ENTRIES(LOWERING_ENTRY)
+  LOWERING_ORT_DEVICE_ENTRIES(LOWERING_ENTRY)
 #undef LOWERING_ENTRY
 };
 

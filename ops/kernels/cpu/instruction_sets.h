@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "../problems.h"
+#include "problems.h"
 
 namespace lowering {
 

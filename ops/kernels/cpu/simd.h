@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "../problems.h"
+#include "problems.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

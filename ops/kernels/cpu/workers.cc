@@ -4,8 +4,6 @@
 #include <memory>
 #include <new>
 
-#include "../call.h"
-
 namespace lowering {
 
 void Workers::run(Index count, const void* state, void (*task)(const void*, Index)) const {
@@ -25,7 +23,7 @@ void Workers::run(Index count, const void* state, void (*task)(const void*, Inde
       job.out_of_memory = true;
     }
   };
-  check(api_, api_.KernelContext_ParallelFor(context_, step, count, 0, &job));
+  check(call_.api, call_.api.KernelContext_ParallelFor(call_.context, step, count, 0, &job));
   if (job.out_of_memory) throw std::bad_alloc();
 }
 

@@ -1,13 +1,13 @@
 // onnxruntime's thread pool, and scratch memory for the threads in it.
 #pragma once
 
-#include "../problems.h"
+#include "problems.h"
 
 namespace lowering {
 
 class Workers {
  public:
-  Workers(const ort::Api& api, const ort::KernelContext* context) : api_(api), context_(context) {}
+  explicit Workers(const Call& call) : call_(call) {}
 
   // Calls task(0) to task(count - 1), in any order and on any thread, and waits for them.
   template <class Task>
@@ -18,8 +18,7 @@ class Workers {
  private:
   void run(Index count, const void* state, void (*task)(const void*, Index)) const;
 
-  const ort::Api& api_;
-  const ort::KernelContext* context_;
+  const Call& call_;
 };
 
 // Each thread keeps one buffer of each kind, so steady running allocates nothing.

@@ -1,12 +1,16 @@
-#include "ops.h"
-
+// The CPU library: each op's signature, and the checks between its node and its kernel.
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <map>
+
+#include "../library.h"
+#include "../operands.h"
+#include "instruction_sets.h"
+#include "workers.h"
 
 namespace lowering {
 namespace {
-
-bool divides(Index part, Index whole) { return part > 0 && whole % part == 0; }
 
 Index panel_rows(Call& call, const Tensor& panels) {
   const Index rows = call.attributes.integers[0];
@@ -73,15 +77,8 @@ void rms_norm(Call& call, const Kernels& kernels, const Workers& workers) {
 }
 
 void rotary(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor x = call.input(0, 3), cos = call.input(1, 3), sin = call.input(2, 3);
-  const Index heads = call.attributes.integers[0];
-  call.require(divides(heads, x.shape[2]) && divides(2, x.shape[2] / heads),
-               "head_count heads of an even width");
-  const Index pairs = x.shape[2] / heads / 2;
-  call.require(cos.shape == Shape{x.shape[0], x.shape[1], pairs} && sin.shape == cos.shape,
-               "a cosine and a sine for each token and pair");
-  kernels.rotary({x.floats(), cos.floats(), sin.floats(), call.output(0, x.shape).floats(),
-                  x.shape[0] * x.shape[1], heads, pairs},
+  const auto [x, cos, sin, output, tokens, heads, pairs] = rotary_operands(call);
+  kernels.rotary({x.floats(), cos.floats(), sin.floats(), output.floats(), tokens, heads, pairs},
                  workers);
 }
 
@@ -93,36 +90,21 @@ void swiglu(Call& call, const Kernels& kernels, const Workers& workers) {
 }
 
 void loop_gate(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor x = call.input(0, 3), weight = call.input(1, 2), bias = call.input(2, 1);
-  const Index heads = weight.shape[0];
-  call.require(x.shape[2] > 0 && x.shape[2] == weight.shape.size() && bias.shape[0] == heads,
-               "a weight of [heads, head_width] that covers x's width, and a bias for each head");
-  const Tensor output = call.output(0, {x.shape[0], x.shape[1], heads});
-  kernels.loop_gate({x.floats(), weight.floats(), bias.floats(), output.floats(),
-                     x.shape[0] * x.shape[1], heads, weight.shape[1]},
-                    workers);
+  const auto [x, weight, bias, output, tokens, heads, head_width] = loop_gate_operands(call);
+  kernels.loop_gate(
+      {x.floats(), weight.floats(), bias.floats(), output.floats(), tokens, heads, head_width},
+      workers);
 }
 
 void gated_residual(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor a = call.input(0, 3), b = call.input(1, 3), gate = call.input(2, 3);
-  const Index heads = gate.shape[2];
-  call.require(a.shape == b.shape, "a and b of one shape");
-  call.require(gate.shape == Shape{a.shape[0], a.shape[1], heads} && divides(heads, a.shape[2]),
-               "a gate for each token and head");
-  kernels.gated_residual({a.floats(), b.floats(), gate.floats(), call.output(0, a.shape).floats(),
-                          gate.shape.size(), a.shape[2] / heads},
-                         workers);
+  const auto [a, b, gate, output, heads, head_width] = gated_residual_operands(call);
+  kernels.gated_residual(
+      {a.floats(), b.floats(), gate.floats(), output.floats(), heads, head_width}, workers);
 }
 
 void last_positions(Call& call, const Kernels&, const Workers&) {
   const Tensor x = call.input(0, 3);
-  const Index wanted = *call.input(1, 0).integers(), to_follow = *call.input(2, 0).integers();
-  const Index extra = call.attributes.integers[0];
-  call.require(
-      std::min({wanted, to_follow, extra}) >= 0 && std::max(wanted, extra) < Index{1} << 62,
-      "counts that are not negative");
-  const Index tokens = x.shape[1], width = x.shape[2];
-  const Index kept = std::clamp<Index>(wanted + extra - to_follow, 0, tokens);
+  const Index tokens = x.shape[1], width = x.shape[2], kept = kept_positions(call, x, 1);
   const Tensor output = call.output(0, {x.shape[0], kept, width});
   for (Index row = 0; row < x.shape[0]; ++row) {
     std::copy_n(x.floats() + ((row + 1) * tokens - kept) * width, kept * width,
@@ -135,14 +117,11 @@ AttentionProblem attention_problem(Call& call, const Tensor& query, const Tensor
                                    const Tensor& values, const Tensor& mask) {
   const auto [batch, heads, slots, head_width] = keys.shape.axes;
   const Index columns = mask.shape[1], window = call.attributes.integers[0];
-  call.require(keys.shape == values.shape && keys.type == values.type, "keys and values alike");
+  const Index group = query_group(call, query, keys, values);
   call.require(keys.type == Type::kFloat32 || keys.type == Type::kFloat16,
                "a float32 or float16 cache");
-  call.require(query.shape[0] == batch && mask.shape[0] == batch, "one batch size");
-  call.require(query.shape[2] > 0 && divides(head_width, query.shape[2]) &&
-                   divides(heads, query.shape[2] / head_width),
-               "query heads that divide among the cache's heads");
-  call.require(query.shape[1] <= columns, "a mask that covers the queries");
+  call.require(mask.shape[0] == batch && query.shape[1] <= columns,
+               "a mask that covers the queries");
   call.require(window >= 0, "a window that is not negative");
   return {.query = query.floats(),
           .new_keys = nullptr,
@@ -151,7 +130,7 @@ AttentionProblem attention_problem(Call& call, const Tensor& query, const Tensor
           .mask = mask.integers(),
           .output = call.output(0, query.shape).floats(),
           .queries = query.shape[1],
-          .group = query.shape[2] / head_width / heads,
+          .group = group,
           .appended = 0,
           .columns = columns,
           .reach = window ? std::min(window, columns) : columns};
@@ -167,7 +146,7 @@ void attention(Call& call, const Kernels& kernels, const Workers& workers) {
 // The cache is updated in place when the caller binds one buffer as both past and present.
 void* carry_over(Call& call, size_t output, const Tensor& past) {
   void* present = call.output(output, past.shape, past.type).data;
-  const Index bytes = past.shape.size() * (past.type == Type::kFloat32 ? 4 : 2);
+  const Index bytes = past.shape.size() * past.value_bytes();
   if (present != past.data && bytes) std::memcpy(present, past.data, bytes);
   return present;
 }
@@ -177,12 +156,8 @@ void cached_attention(Call& call, const Kernels& kernels, const Workers& workers
   const Tensor keys = call.input(3, 4), values = call.input(4, 4);
   AttentionProblem problem = attention_problem(call, query, keys, values, call.input(5, 2));
   Cache& cache = problem.cache;
-  problem.appended = key.shape[1];
-  call.require(key.shape == Shape{cache.batch, problem.appended, cache.heads * cache.head_width} &&
-                   value.shape == key.shape,
-               "new keys and values with the cache's heads");
-  call.require(problem.queries <= problem.appended && problem.appended <= problem.columns,
-               "a new key for each query, and a mask that covers the new keys");
+  problem.appended = appended_tokens(call, query, key, value, keys);
+  call.require(problem.appended <= problem.columns, "a mask that covers the new keys");
   call.require(problem.reach <= cache.slots,
                "a cache allocated in advance, with room for the context or the window");
   problem.new_keys = key.floats();
@@ -192,36 +167,63 @@ void cached_attention(Call& call, const Kernels& kernels, const Workers& workers
   kernels.attention(problem, workers);
 }
 
-}  // namespace
-
-const std::vector<Op>& all_ops() {
+Library library_of(const Kernels& kernels) {
   constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64,
                  bytes = Type::kUint8, any = Type::kAny;
   const std::vector<const char*> layout = {"row_count", "bits", "span", "offsets"};
+  const auto by = [&kernels](void (*run)(Call&, const Kernels&, const Workers&)) {
+    return [&kernels, run](Call& call) { run(call, kernels, Workers(call)); };
+  };
   // clang-format off
-  static const std::vector<Op> ops = {
-      {"PanelLinear", {real, any}, {real}, linear<float_panels, &Kernels::linear>, {"row_count"}},
+  return {"CPUExecutionProvider", {
+      {"PanelLinear", {real, any}, {real},
+       by(linear<float_panels, &Kernels::linear>), {"row_count"}},
       {"PanelEmbedding", {integer, any}, {real},
-       embedding<float_panels, &Kernels::embedding>, {"row_count"}},
+       by(embedding<float_panels, &Kernels::embedding>), {"row_count"}},
       {"QuantizedLinear", {real, bytes}, {real},
-       linear<quantized_panels, &Kernels::quantized_linear>, layout},
+       by(linear<quantized_panels, &Kernels::quantized_linear>), layout},
       {"QuantizedEmbedding", {integer, bytes}, {real},
-       embedding<quantized_panels, &Kernels::quantized_embedding>, layout},
-      {"RMSNorm", {real, real}, {real}, rms_norm, {}, "epsilon"},
-      {"Rotary", {real, real, real}, {real}, rotary, {"head_count"}},
-      {"SwiGLU", {real, real}, {real}, swiglu},
-      {"LoopGate", {real, real, real}, {real}, loop_gate},
-      {"GatedResidual", {real, real, real}, {real}, gated_residual},
-      {"LastPositions", {real, integer, integer}, {real}, last_positions, {"extra"}},
-      {"Attention", {real, any, any, integer}, {real}, attention, {"window"}},
+       by(embedding<quantized_panels, &Kernels::quantized_embedding>), layout},
+      {"RMSNorm", {real, real}, {real}, by(rms_norm), {}, "epsilon"},
+      {"Rotary", {real, real, real}, {real}, by(rotary), {"head_count"}},
+      {"SwiGLU", {real, real}, {real}, by(swiglu)},
+      {"LoopGate", {real, real, real}, {real}, by(loop_gate)},
+      {"GatedResidual", {real, real, real}, {real}, by(gated_residual)},
+      {"LastPositions", {real, integer, integer}, {real}, by(last_positions), {"extra"}},
+      {"Attention", {real, any, any, integer}, {real}, by(attention), {"window"}},
       // onnxruntime cannot infer an output's type from two inputs of any type, so each is listed.
       {"CachedAttention", {real, real, real, real, real, integer}, {real, real, real},
-       cached_attention, {"window"}},
+       by(cached_attention), {"window"}},
       {"CachedAttention", {real, real, real, half, half, integer}, {real, half, half},
-       cached_attention, {"window"}},
-  };
+       by(cached_attention), {"window"}},
+  }};
   // clang-format on
-  return ops;
+}
+
+// On a processor that has none of our instruction sets no op is registered, and the bodies run.
+const Library* choose_library() {
+  static const auto& libraries = *[] {
+    auto* made = new std::map<const Kernels*, Library>;
+    for (const InstructionSet& set : instruction_sets()) {
+      made->emplace(set.kernels, library_of(*set.kernels));
+    }
+    return made;
+  }();
+  const Kernels* kernels = choose_kernels(std::getenv("LOWERING_INSTRUCTION_SET"));
+  return kernels ? &libraries.at(kernels) : nullptr;
+}
+
+}  // namespace
+
+LOWERING_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options,
+                                               const ort::ApiBase* base) {
+  return register_library(options, base, choose_library);
+}
+
+// The instruction sets that this processor runs, fastest first, and null after the last.
+LOWERING_EXPORT const char* LoweringInstructionSet(size_t index) {
+  const auto& sets = instruction_sets();
+  return index < sets.size() ? sets[index].name : nullptr;
 }
 
 }  // namespace lowering

@@ -1,14 +1,9 @@
 // What a kernel is handed: pointers and sizes that ops.cc has already checked.
 #pragma once
 
-#include <cstdint>
-
-#include "onnxruntime_api.h"
+#include "../call.h"
 
 namespace lowering {
-
-using Index = int64_t;
-using ort::Type;
 
 constexpr Index kPanelWidth = 32;
 

@@ -1,0 +1,66 @@
+#include "operands.h"
+
+#include <algorithm>
+
+namespace lowering {
+
+RotaryOperands rotary_operands(Call& call) {
+  const Tensor x = call.input(0, 3), cos = call.input(1, 3), sin = call.input(2, 3);
+  const Index heads = call.attributes.integers[0];
+  call.require(divides(heads, x.shape[2]) && divides(2, x.shape[2] / heads),
+               "head_count heads of an even width");
+  const Index pairs = x.shape[2] / heads / 2;
+  call.require(cos.shape == Shape{x.shape[0], x.shape[1], pairs} && sin.shape == cos.shape,
+               "a cosine and a sine for each token and pair");
+  return {x, cos, sin, call.output(0, x.shape, x.type), x.shape[0] * x.shape[1], heads, pairs};
+}
+
+LoopGateOperands loop_gate_operands(Call& call) {
+  const Tensor x = call.input(0, 3), weight = call.input(1, 2), bias = call.input(2, 1);
+  const Index heads = weight.shape[0];
+  call.require(x.shape[2] > 0 && x.shape[2] == weight.shape.size() && bias.shape[0] == heads,
+               "a weight of [heads, head_width] that covers x's width, and a bias for each head");
+  const Tensor output = call.output(0, {x.shape[0], x.shape[1], heads}, x.type);
+  return {x, weight, bias, output, x.shape[0] * x.shape[1], heads, weight.shape[1]};
+}
+
+GatedResidualOperands gated_residual_operands(Call& call) {
+  const Tensor a = call.input(0, 3), b = call.input(1, 3), gate = call.input(2, 3);
+  const Index heads = gate.shape[2];
+  call.require(a.shape == b.shape, "a and b of one shape");
+  call.require(gate.shape == Shape{a.shape[0], a.shape[1], heads} && divides(heads, a.shape[2]),
+               "a gate for each token and head");
+  return {a, b, gate, call.output(0, a.shape, a.type), gate.shape.size(), a.shape[2] / heads};
+}
+
+Index kept_positions(Call& call, const Tensor& x, size_t counts) {
+  const Index wanted = *call.input(counts, 0).integers();
+  const Index to_follow = *call.input(counts + 1, 0).integers();
+  const Index extra = call.attributes.integers[0];
+  call.require(
+      std::min({wanted, to_follow, extra}) >= 0 && std::max(wanted, extra) < Index{1} << 62,
+      "counts that are not negative");
+  return std::clamp<Index>(wanted + extra - to_follow, 0, x.shape[1]);
+}
+
+Index query_group(const Call& call, const Tensor& query, const Tensor& keys, const Tensor& values) {
+  const auto [batch, heads, _, head_width] = keys.shape.axes;
+  call.require(keys.shape == values.shape && keys.type == values.type, "keys and values alike");
+  call.require(query.shape[0] == batch, "one batch size");
+  call.require(query.shape[2] > 0 && divides(head_width, query.shape[2]) &&
+                   divides(heads, query.shape[2] / head_width),
+               "query heads that divide among the cache's heads");
+  return query.shape[2] / head_width / heads;
+}
+
+Index appended_tokens(const Call& call, const Tensor& query, const Tensor& key, const Tensor& value,
+                      const Tensor& keys) {
+  const auto [batch, heads, _, head_width] = keys.shape.axes;
+  const Index appended = key.shape[1];
+  call.require(key.shape == Shape{batch, appended, heads * head_width} && value.shape == key.shape,
+               "new keys and values with the cache's heads");
+  call.require(query.shape[1] <= appended, "a new key for each query");
+  return appended;
+}
+
+}  // namespace lowering
