@@ -19,14 +19,14 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=fast;-fno-math-errno>")
 
 set(sources ops/kernels)
-add_library(registration OBJECT
-  ${sources}/library.cc ${sources}/call.cc ${sources}/operands.cc
+add_library(registration OBJECT ${sources}/library.cc ${sources}/call.cc ${sources}/operands.cc)
+add_library(cpu_ops OBJECT
   ${sources}/cpu/ops.cc ${sources}/cpu/instruction_sets.cc ${sources}/cpu/workers.cc)
 add_library(lowering_cpu MODULE)
-target_link_libraries(lowering_cpu PRIVATE registration)
+target_link_libraries(lowering_cpu PRIVATE registration cpu_ops)
 
 function(add_instruction_set name)
   string(TOUPPER ${name} macro)
@@ -49,3 +49,8 @@ else()
 endif()
 
 install(TARGETS lowering_cpu LIBRARY DESTINATION lowering/ops)
+
+option(LOWERING_CUDA "Build the CUDA kernels too, if nvcc is found" ON)
+if(LOWERING_CUDA)
+  add_subdirectory(${sources}/cuda)
+endif()

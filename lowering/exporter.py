@@ -13,6 +13,7 @@ from lowering.opening import open_source, source_weights
 from lowering.ops.catalog import embed_bodies
 from lowering.output_folder import check_destination, staged
 from lowering.passes.choices import Precision, WindowPolicy, check_choice
+from lowering.passes.narrow_activations import activation_type
 from lowering.pipeline import lower
 from lowering.spec import Spec
 from lowering.targets import TARGETS, TargetName
@@ -57,6 +58,7 @@ def export(
             spec=spec,
             target=target,
             precision=precision,
+            activations=activation_type(model.graph).numpy().name,
             window_policy=window_policy,
             source_fingerprint=fingerprint(weights),
             end_tokens=text.end_tokens,

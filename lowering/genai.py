@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from lowering.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest, write_manifest
-from lowering.ops.library import LIBRARY_FILE, library_path
+from lowering.ops.library import library_path
 from lowering.passes.errors import LoweringError
 from lowering.spec import Spec
-from lowering.targets import SPARE_SLOTS, TARGETS, Target
+from lowering.targets import CUDA_OPTIONS, SPARE_SLOTS, TARGETS, Target
 
 CONFIG_FILE = "genai_config.json"
 
@@ -31,8 +31,9 @@ def write_genai_files(
         # Later loops' caches are further layers to genai.
         "num_hidden_layers": len(spec.windows()),
     }
-    windowed = {layer: window for layer, window in enumerate(spec.windows()) if window}
-    if windowed and target.rings:
+    if target.on_device:
+        decoder["session_options"]["provider_options"] = [{target.provider: CUDA_OPTIONS}]
+    if windowed := target.rings(spec):
         decoder["sliding_window"] = {
             "window_size": max(windowed.values()),
             "cache_slack": SPARE_SLOTS,
@@ -55,23 +56,26 @@ def write_genai_files(
         "past_present_share_buffer": True,
     }
     config = {"model": model, "search": search}
-    if target.own_ops and (library := library_path()):
+    if target.own_ops and (library := library_path(target.provider)):
         _place_library(library, folder, config)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2), "utf-8")
 
 
 def refresh_library(folder: Path) -> None:
     """Give an export this machine's kernel library, in place of the one it was made with."""
-    manifest, library = read_manifest(folder), library_path()
-    if not TARGETS[manifest.target].own_ops:
+    manifest = read_manifest(folder)
+    target = TARGETS[manifest.target]
+    library = library_path(target.provider)
+    if not target.own_ops:
         raise LoweringError(
             f"{folder}: an export for the target {manifest.target} needs no library"
         )
     if library is None:
-        raise LoweringError("lowering was installed without a C++ compiler, so it has no library")
-    if LIBRARY_FILE not in manifest.files and (folder / LIBRARY_FILE).exists():
+        compiler = "nvcc" if target.on_device else "a C++ compiler"
+        raise LoweringError(f"lowering was installed without {compiler}, so it has no library")
+    if library.name not in manifest.files and (folder / library.name).exists():
         raise LoweringError(
-            f"{folder / LIBRARY_FILE} is not the export's file, so it is not replaced"
+            f"{folder / library.name} is not the export's file, so it is not replaced"
         )
     try:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
@@ -81,7 +85,7 @@ def refresh_library(folder: Path) -> None:
             (staging / CONFIG_FILE).write_text(json.dumps(config, indent=2), "utf-8")
             sizes = manifest.files | {path.name: path.stat().st_size for path in staging.iterdir()}
             write_manifest(staging, manifest.model_copy(update={"files": sizes}))
-            for name in (MANIFEST_FILE, LIBRARY_FILE, CONFIG_FILE):
+            for name in (MANIFEST_FILE, library.name, CONFIG_FILE):
                 (staging / name).replace(folder / name)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise LoweringError(f"{folder / CONFIG_FILE} could not be updated: {error!r}") from None
@@ -89,5 +93,5 @@ def refresh_library(folder: Path) -> None:
 
 def _place_library(library: Path, folder: Path, config: dict[str, Any]) -> None:
     """genai loads a library only from the model's own folder."""
-    shutil.copyfile(library, folder / LIBRARY_FILE)
-    config["model"]["decoder"]["session_options"]["custom_ops_library"] = LIBRARY_FILE
+    shutil.copyfile(library, folder / library.name)
+    config["model"]["decoder"]["session_options"]["custom_ops_library"] = library.name

@@ -27,6 +27,8 @@ class Manifest(Contents, frozen=True):
     spec: Spec
     target: TargetName
     precision: str
+    activations: str = "float32"
+    """The type that it computes in."""
     window_policy: str
     source_fingerprint: str
     end_tokens: tuple[int, ...]

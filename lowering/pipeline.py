@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
-from lowering.ops.catalog import embed_bodies
+from lowering.ops.catalog import OPS, embed_bodies
 from lowering.ops.record import Type
 from lowering.ops.standard import type_of
 from lowering.passes.add_caches import add_growing_caches, add_in_place_caches
@@ -14,10 +14,12 @@ from lowering.passes.choose_cache_type import choose_cache_type
 from lowering.passes.editing import set_type
 from lowering.passes.encode_weights import encode_weights
 from lowering.passes.fuse_gated_residual import fuse_gated_residual
+from lowering.passes.fuse_loop_attention import fuse_loop_attention
 from lowering.passes.fuse_loop_gate import fuse_loop_gate
 from lowering.passes.inline_bodies import inline_bodies
 from lowering.passes.join_attention_inputs import join_attention_inputs
-from lowering.passes.move_padding import move_padding
+from lowering.passes.move_padding import move_padding, move_padding_on_device
+from lowering.passes.narrow_activations import choose_activation_type, narrow_activations
 from lowering.passes.pack_panels import pack_panels
 from lowering.passes.split_blocks import split_blocks
 from lowering.passes.trim_positions import trim_positions
@@ -30,10 +32,11 @@ def lower(model: ir.Model, target: Target, precision: Precision) -> None:
     """Turn the builder's graph, in place, into the one that is written."""
     for _ in stages(model, target, precision):
         verify_graph(model)
-    if target.own_ops:
-        embed_bodies(model)
-    else:
+    if not target.own_ops:
         inline_bodies(model)
+    elif target.stock_ops:
+        inline_bodies(model, {name for name, op in OPS.items() if target.provider in op.kernels})
+    embed_bodies(model)
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
     if target.in_place_cache:
@@ -48,27 +51,41 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
     yield "fuse_loop_gate"
     fuse_gated_residual(model)
     yield "fuse_gated_residual"
-    encode_weights(model, precision, target.weight_types, target.every_layout)
+    encode_weights(model, precision, target.weight_types, every_layout=target.panels)
     yield "encode_weights"
+    computed_in = choose_activation_type(model.graph) if target.on_device else ir.DataType.FLOAT
     if target.in_place_cache:
-        move_padding(model, to_the_left=not target.stock_ops)
-        yield "move_padding"
-        cache_type = choose_cache_type(model.graph) if target.own_ops else ir.DataType.FLOAT
-        add_in_place_caches(model, cache_type)
-        yield "add_caches"
-        trim_positions(model, SPARE_SLOTS, padded_on_the_right=target.stock_ops)
-        yield "trim_positions"
+        yield from _cache_in_place(model, target, computed_in)
     else:
         add_growing_caches(model)
         yield "add_caches"
-    if target.own_ops:
+    if target.panels:
         pack_panels(model)
         yield "pack_panels"
     else:
-        split_blocks(model, target.stock_ops)
+        split_blocks(model, target.stock_ops, narrow=target.on_device)
         yield "split_blocks"
     if target.stock_ops:
-        use_stock_ops(model)
+        use_stock_ops(model, target.on_device)
         yield "use_stock_ops"
-        join_attention_inputs(model)
+        join_attention_inputs(model, target.on_device)
         yield "join_attention_inputs"
+    if computed_in != ir.DataType.FLOAT:
+        narrow_activations(model, computed_in)
+        yield "narrow_activations"
+
+
+def _cache_in_place(model: ir.Model, target: Target, computed_in: ir.DataType) -> Iterator[str]:
+    if target.on_device:
+        move_padding_on_device(model)
+    else:
+        move_padding(model, to_the_left=not target.stock_ops)
+    yield "move_padding"
+    # onnxruntime's attention keeps its cache in the type that it computes in.
+    add_in_place_caches(model, computed_in if target.stock_ops else choose_cache_type(model.graph))
+    yield "add_caches"
+    if target.on_device:
+        fuse_loop_attention(model)
+        yield "fuse_loop_attention"
+    trim_positions(model, SPARE_SLOTS, padded_on_the_right=target.stock_ops)
+    yield "trim_positions"

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-TargetName = Literal["cpu", "ort", "onnx"]
+from lowering.spec import Spec
+
+TargetName = Literal["cpu", "cuda", "ort", "onnx"]
+Provider = Literal["cpu", "cuda"]
+
+CUDA_OPTIONS = {"use_tf32": "0"}  # or the provider's float32 products would keep only 11 bits
 
 SPARE_SLOTS = 16
 """A ring holds this many more than its window, so as many tokens can be taken back."""
@@ -11,43 +16,72 @@ SPARE_SLOTS = 16
 
 @dataclass(frozen=True)
 class Target:
+    provider: Provider
+    """The execution provider that it is made for. Every target also runs on the CPU's."""
     own_ops: bool
     """Whether our ops stay in the file, each with its body, for our kernels to run."""
     stock_ops: bool
     """Whether it uses onnxruntime's own fused ops, whose attention takes padding on the right."""
     in_place_cache: bool
     """Caches of a fixed size, and logits only where they are wanted. Otherwise caches grow."""
-    rings: bool
-    """Whether a window's cache is a ring, and not as long as the context."""
+    rings_from_loop: int | None
+    """From this loop on, a window's cache is a ring, and not as long as the context."""
     weight_types: frozenset[str]
     """What its matrix products read without widening it first."""
-    every_layout: bool
-    """Whether it is as fast on any quantized layout as on the plain 4-bit and 8-bit ones."""
+    panels: bool
+    """Whether our kernels do its products. They are as fast on any quantized layout."""
+    on_device: bool
+    """Whether it computes in its weights' type, and no node may need the host to see a tensor."""
 
+    def rings(self, spec: Spec) -> dict[int, int]:
+        """The window of each cache that is a ring, by the cache's number."""
+        if self.rings_from_loop is None:
+            return {}
+        first = self.rings_from_loop * spec.block_count
+        return {i: window for i, window in enumerate(spec.windows()) if window and i >= first}
+
+
+_EVERY_TYPE = frozenset({"float32", "float16", "bfloat16", "quantized"})
 
 TARGETS: dict[TargetName, Target] = {
     "cpu": Target(
+        provider="cpu",
         own_ops=True,
         stock_ops=False,
         in_place_cache=True,
-        rings=True,
-        weight_types=frozenset({"float32", "float16", "bfloat16", "quantized"}),
-        every_layout=True,
+        rings_from_loop=0,
+        weight_types=_EVERY_TYPE,
+        panels=True,
+        on_device=False,
+    ),
+    "cuda": Target(
+        provider="cuda",
+        own_ops=True,
+        stock_ops=True,
+        in_place_cache=True,
+        rings_from_loop=1,
+        weight_types=_EVERY_TYPE,
+        panels=False,
+        on_device=True,
     ),
     "ort": Target(
+        provider="cpu",
         own_ops=False,
         stock_ops=True,
         in_place_cache=True,
-        rings=False,
+        rings_from_loop=None,
         weight_types=frozenset({"float32", "quantized"}),
-        every_layout=False,
+        panels=False,
+        on_device=False,
     ),
     "onnx": Target(
+        provider="cpu",
         own_ops=False,
         stock_ops=False,
         in_place_cache=False,
-        rings=False,
+        rings_from_loop=None,
         weight_types=frozenset({"float32", "quantized"}),
-        every_layout=False,
+        panels=False,
+        on_device=False,
     ),
 }

@@ -15,7 +15,7 @@ from onnx import TensorProto
 
 from lowering.ops.quantized import Layout, Quantized
 from lowering.ops.quantized_panels import sample_rows
-from lowering.ops.record import Case, Op, Tensor, Type, op, own, require
+from lowering.ops.record import CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import size
 
 
@@ -83,4 +83,4 @@ def _block_embedding_sample(random: Generator) -> Case:
 
 
 FROM_BLOCKS = Op(FromBlocks, _from_blocks_rule, lambda random: blocks_case(sample_rows(random)))
-BLOCK_EMBEDDING = Op(BlockEmbedding, _block_embedding_rule, _block_embedding_sample)
+BLOCK_EMBEDDING = Op(BlockEmbedding, _block_embedding_rule, _block_embedding_sample, CUDA)

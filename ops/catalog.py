@@ -28,6 +28,7 @@ def embed_bodies(model: ir.Model) -> None:
             if node.domain == DOMAIN and node.op_identifier() not in model.functions:
                 function = OPS[node.op_type].function()
                 embed(function)
+                model.opset_imports.update(function.opset_imports | model.opset_imports)
                 model.functions[function.identifier()] = function
 
     embed(model.graph)

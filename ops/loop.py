@@ -2,7 +2,7 @@
 
 from numpy.random import Generator
 
-from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, own, require
+from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, normal, size
 
 
@@ -68,7 +68,7 @@ def _gated_residual_sample(random: Generator) -> Case:
     return Case([a, normal(random, *a.shape), random.random((*a.shape[:2], heads), "float32")])
 
 
-LOOP_GATE = Op(LoopGate, _loop_gate_rule, _loop_gate_sample, CPU, LoopGateGradient)
+LOOP_GATE = Op(LoopGate, _loop_gate_rule, _loop_gate_sample, CPU | CUDA, LoopGateGradient)
 GATED_RESIDUAL = Op(
-    GatedResidual, _gated_residual_rule, _gated_residual_sample, CPU, GatedResidualGradient
+    GatedResidual, _gated_residual_rule, _gated_residual_sample, CPU | CUDA, GatedResidualGradient
 )

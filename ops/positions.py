@@ -5,7 +5,7 @@ import onnx_ir as ir
 from numpy.random import Generator
 from onnx import TensorProto
 
-from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, require
+from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, require
 from lowering.ops.samples import activations, size
 
 
@@ -46,4 +46,4 @@ def _last_positions_sample(random: Generator) -> Case:
 
 
 ROTARY_TABLE = Op(RotaryTable, _rotary_table_rule, _rotary_table_sample)
-LAST_POSITIONS = Op(LastPositions, _last_positions_rule, _last_positions_sample, CPU)
+LAST_POSITIONS = Op(LastPositions, _last_positions_rule, _last_positions_sample, CPU | CUDA)

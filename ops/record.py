@@ -90,4 +90,4 @@ def _parsed(body: Callable[..., Any]) -> FunctionProto:
     return onnxscript.script(own, default_opset=op)(body).to_function_proto()
 
 
-CPU = frozenset({"cpu"})
+CPU, CUDA = frozenset({"cpu"}), frozenset({"cuda"})

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.random import Generator
 
-from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, require
+from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, require
 from lowering.ops.samples import activations, normal, size
 
 
@@ -80,5 +80,5 @@ def _swiglu_sample(random: Generator) -> Case:
 
 
 RMS_NORM = Op(RMSNorm, _rms_norm_rule, _rms_norm_sample, CPU, RMSNormGradient)
-ROTARY = Op(Rotary, _rotary_rule, _rotary_sample, CPU, RotaryGradient)
+ROTARY = Op(Rotary, _rotary_rule, _rotary_sample, CPU | CUDA, RotaryGradient)
 SWIGLU = Op(SwiGLU, _swiglu_rule, _swiglu_sample, CPU, SwiGLUGradient)

@@ -1,4 +1,4 @@
-"""Shape rules for the few standard ops that the builder writes.
+"""Shape rules for the few standard ops that the builder and the passes write.
 
 ONNX's own inference cannot tell two named sizes apart, and is too slow to run after every pass.
 """
@@ -60,6 +60,9 @@ STANDARD_RULES: dict[str, Callable[[ir.Node], Type]] = {
     "Add": _broadcast,
     "Sub": _broadcast,
     "Mul": _broadcast,
+    "Cast": lambda node: Type(
+        ir.DataType(node.attributes["to"].value), type_of(node.inputs[0]).shape
+    ),
     "Sigmoid": lambda node: type_of(node.inputs[0]),
     "Reshape": _reshape,
     "ReduceSum": _reduce_sum,

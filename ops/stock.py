@@ -1,9 +1,8 @@
-"""Ops whose bodies are stock onnxruntime's fused products and norms. `ort` inlines them."""
+"""Ops whose bodies are stock onnxruntime's fused products and norms. They are always inlined."""
 
 from typing import Any
 
 from numpy.random import Generator
-from onnx import TensorProto
 from onnxscript.values import Opset
 
 from lowering.ops.blocks import block_bits, to_blocks
@@ -16,7 +15,7 @@ microsoft: Any = Opset("com.microsoft", 1)
 
 
 def StockLinear(x: Tensor, weight: Tensor) -> Tensor:
-    return microsoft.FusedMatMul(x, op.Cast(weight, to=TensorProto.FLOAT), transB=1)
+    return microsoft.FusedMatMul(x, op.CastLike(weight, x), transB=1)
 
 
 def BlockLinear(

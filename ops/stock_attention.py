@@ -1,27 +1,17 @@
 """Ops whose bodies are stock onnxruntime's GroupQueryAttention, and what feeds it."""
 
 import numpy as np
-import onnx_ir as ir
 from numpy.random import Generator
 from onnx import TensorProto
 
-from lowering.ops.record import Case, Op, Tensor, Type, op, own, require
+from lowering.ops.record import CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, normal, size
 from lowering.ops.stock import microsoft
 
 # GroupQueryAttention fails at run time on a head width that is no multiple of these.
 HEAD_WIDTH_STEP, ROTARY_HEAD_WIDTH_STEP = 8, 16
-
-
-def MaskLengths(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's last real place, and the number of columns."""
-    last = op.ReduceSum(mask, [1], keepdims=0) - 1
-    columns = op.Squeeze(op.Shape(mask, start=1))
-    return op.Cast(last, to=TensorProto.INT32), op.Cast(columns, to=TensorProto.INT32)
-
-
-def _mask_lengths_rule(mask: Type) -> list[Type]:
-    return [Type(ir.DataType.INT32, mask.shape[:1]), Type(ir.DataType.INT32, ())]
+WIDEST_CUDA_HEAD = 128
+"""Of those that our own CUDA attention takes."""
 
 
 def GroupAttention(
@@ -73,6 +63,50 @@ def _group_attention_sample(random: Generator) -> Case:
     lengths = np.full(batch, tokens - 1, np.int32), np.array(tokens, np.int32)
     counts = {"query_heads": heads * group, "heads": heads, "window": -1}
     return Case([query, *new, *past, *lengths], counts)
+
+
+def FloatGroupAttention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past_keys: Tensor,
+    past_values: Tensor,
+    last: Tensor,
+    columns: Tensor,
+    query_heads: int,
+    heads: int,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """GroupAttention, for our kernel: the CUDA provider has its own only in 16 bits."""
+    attended, keys, values = own.GroupAttention(
+        query,
+        key,
+        value,
+        past_keys,
+        past_values,
+        last,
+        columns,
+        query_heads=query_heads,
+        heads=heads,
+        window=window,
+    )
+    return attended, keys, values
+
+
+def _float_group_attention_sample(random: Generator) -> Case:
+    """A first run, one row's next chunk, or a step of rows that differ in length."""
+    case = _group_attention_sample(random)
+    kind = random.choice(["first", "chunk", "step"])
+    rows, new = (1 if kind == one else None for one in ("chunk", "step"))
+    query, key, value = (x[:rows, :new] for x in case.inputs[:3])
+    (batch, tokens, _), (_, heads, _, head_width) = query.shape, case.inputs[3].shape
+    pasts = np.array([0 if kind == "first" else size(random, 300) for _ in range(batch)])
+    columns = pasts.max() + tokens
+    caches = normal(random, 2, batch, heads, columns + size(random, 9) - 1, head_width)
+    caches *= np.arange(caches.shape[3])[:, None] < pasts[:, None, None, None]
+    lengths = (pasts + tokens - 1).astype(np.int32), np.array(columns, np.int32)
+    window = size(random, 200) if random.random() < 0.5 else -1
+    return Case([query, key, value, *caches, *lengths], {**case.attributes, "window": window})
 
 
 def SharedAttention(
@@ -189,8 +223,10 @@ def _join_rule(*parts: Type, axis: int) -> Type:
     return Type(parts[0].dtype, (*before, sum(int(part.shape[axis]) for part in parts), *after))
 
 
-MASK_LENGTHS = Op(MaskLengths, _mask_lengths_rule, lambda r: Case([r.integers(2, size=(3, 9))]))
 GROUP_ATTENTION = Op(GroupAttention, _group_attention_rule, _group_attention_sample)
+FLOAT_GROUP_ATTENTION = Op(
+    FloatGroupAttention, _group_attention_rule, _float_group_attention_sample, CUDA
+)
 SHARED_ATTENTION = Op(SharedAttention, _shared_attention_rule, _shared_attention_sample)
 ROTARY_GROUP_ATTENTION = Op(
     RotaryGroupAttention, _rotary_group_attention_rule, _rotary_group_attention_sample

@@ -41,6 +41,14 @@ def insert_before(
     return node
 
 
+def insert_after(
+    place: ir.Node, op: Op | str, *inputs: ir.Value | None, **attributes: Any
+) -> ir.Node:
+    node = insert_before(place, op, *inputs, **attributes)
+    place.append(node)
+    return node
+
+
 def replace(old: ir.Node, op: Op | str, *inputs: ir.Value | None, **attributes: Any) -> ir.Node:
     """Put a node in the place of `old`. It may have more outputs."""
     node = insert_before(old, op, *inputs, **attributes)

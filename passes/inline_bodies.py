@@ -1,10 +1,10 @@
-"""Replace each of our ops with its body, so that none of them is left.
+"""Replace our ops with their bodies.
 
 Every block's bodies hold the same constants and work out the same masks, so equal nodes are made
 once. onnx_ir's own inliner takes time quadratic in the number of calls.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cache
 
 import onnx_ir as ir
@@ -17,15 +17,19 @@ from lowering.passes.editing import take_over
 _Values = Sequence[ir.Value | None]
 
 
-def inline_bodies(model: ir.Model) -> None:
+def inline_bodies(model: ir.Model, kept: Collection[str] = ()) -> None:
+    """The ops named in `kept` stay as they are."""
     made: dict[Hashable, ir.Node] = {}
-    for call in [node for node in model.graph if node.domain == DOMAIN]:
+    for call in [
+        node for node in model.graph if node.domain == DOMAIN and node.op_type not in kept
+    ]:
         outputs = _expand(call, call.op_type, call.inputs, call.attributes, made, is_outermost=True)
         for new, old in zip(outputs, call.outputs, strict=True):
             new.type, new.shape = old.type, old.shape
         take_over(call, *outputs)
     model.functions.clear()
-    del model.opset_imports[DOMAIN]
+    if not kept:
+        del model.opset_imports[DOMAIN]
     _resolve_casts(model)
 
 

@@ -22,7 +22,7 @@ from lowering.passes.editing import insert_before, nodes_of, producer_of, replac
 _LARGEST_TABLE = 1 << 24
 
 
-def join_attention_inputs(model: ir.Model) -> None:
+def join_attention_inputs(model: ir.Model, on_device: bool) -> None:
     graph = model.graph
     (table,) = nodes_of(graph, ROTARY_TABLE)
     frequencies = table.inputs[1]
@@ -39,7 +39,10 @@ def join_attention_inputs(model: ir.Model) -> None:
         if len(producer_of(query).successors()) > 1:
             continue  # a later loop's gate and global branch need the rotated query too
         parts = [producer_of(query).inputs[0], producer_of(key).inputs[0], value]
-        joined = _one_product(attention, parts) or insert_before(attention, JOIN, *parts, axis=2)
+        joined = _one_product(attention, parts)
+        if joined is None and on_device:
+            continue  # onnxruntime 1.30's CUDA Concat copies its sizes from the host in every run
+        joined = joined or insert_before(attention, JOIN, *parts, axis=2)
         inputs = [*joined.outputs, *rest, *whole.outputs]
         replace(attention, ROTARY_GROUP_ATTENTION, *inputs, **attributes_of(attention))
     RemoveUnusedNodesPass()(model)

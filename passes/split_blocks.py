@@ -23,14 +23,17 @@ from lowering.passes.editing import (
     weight_of,
 )
 from lowering.passes.encode_weights import matrices
-from lowering.passes.weights import FLOAT32, Quantization, Weight, WeightTensor
+from lowering.passes.weights import FLOAT16, FLOAT32, Quantization, Weight, WeightTensor
 
 # Scales are written this many tensors after their codes, by when the codes' thread has finished.
 _DELAY = 16
 
 
-def split_blocks(model: ir.Model, stock_ops: bool) -> None:
-    """With `stock_ops` products read the codes. Without, the matrix is unpacked in the graph."""
+def split_blocks(model: ir.Model, stock_ops: bool, narrow: bool) -> None:
+    """With `stock_ops` products read the codes. Without, the matrix is unpacked in the graph.
+
+    With `narrow`, scales are stored as float16 in the layouts where that holds them exactly.
+    """
     graph, delayed = model.graph, deque[ir.Value]()
     for codes in matrices(graph):
         weight = weight_of(codes)
@@ -38,7 +41,11 @@ def split_blocks(model: ir.Model, stock_ops: bool) -> None:
             continue
         layout, parts = weight.quantization.layout, _Parts(weight.shape, weight.quantization)
         set_tensor(codes, parts.tensor(0))
-        scales = add_initializer(graph, f"{codes.name}.scales", parts.tensor(1))
+        scales = add_initializer(
+            graph,
+            f"{codes.name}.scales",
+            parts.tensor(1, FLOAT16 if narrow and not layout.multiplied else FLOAT32),
+        )
         if layout.offsets:
             offsets = add_initializer(graph, f"{codes.name}.offsets", parts.tensor(2))
         else:
@@ -62,7 +69,7 @@ def _redirect_readers(
     for node in codes.consumers():
         x = node.inputs[0]
         if node.op_type == EMBEDDING.name:
-            replace(node, BLOCK_EMBEDDING, x, codes, scales, offsets, bits=bits)
+            replace(node, BLOCK_EMBEDDING, x, codes, _widened(node, scales), offsets, bits=bits)
         elif not stock_ops:
             if unpacked is None:
                 unpacked = insert_before(node, FROM_BLOCKS, codes, scales, offsets, bits=bits)
@@ -72,6 +79,12 @@ def _redirect_readers(
             replace(node, "Add", *product.outputs, _offset_term(node, offsets, groups))
         else:
             replace(node, BLOCK_LINEAR, x, codes, scales, bits=bits, **sizes)
+
+
+def _widened(reader: ir.Node, scales: ir.Value) -> ir.Value:
+    if scales.dtype == ir.DataType.FLOAT:
+        return scales
+    return insert_before(reader, "Cast", scales, to=ir.DataType.FLOAT).outputs[0]
 
 
 def _offset_term(linear: ir.Node, offsets: ir.Value, groups: int) -> ir.Value:
@@ -97,11 +110,12 @@ class _Parts:
         self._shape = shape[0], shape[1] // quantization.layout.group
         self._kept: dict[int, list[NDArray[Any]]] = {}
 
-    def tensor(self, part: int) -> WeightTensor:
+    def tensor(self, part: int, dtype: np.dtype[Any] = FLOAT32) -> WeightTensor:
         """0 is the codes, 1 the scales and 2 the offsets."""
         if part:
             self._kept[part] = []
-            return WeightTensor(Weight(self._shape, FLOAT32, partial(self._terms, part)))
+            terms = Weight(self._shape, FLOAT32, partial(self._terms, part))
+            return WeightTensor(terms.mapped(lambda rows: rows.astype(dtype, copy=False), dtype))
         layout = self._quantization.layout
         shape = (*self._shape, layout.group * block_bits(layout) // 8)
         return WeightTensor(Weight(shape, np.dtype(np.uint8), self._codes))

@@ -14,10 +14,12 @@ import onnx_ir as ir
 
 from lowering.ops.attention import ATTENTION
 from lowering.ops.cache import CACHED_ATTENTION
+from lowering.ops.loop_attention import LOOP_ATTENTION
 from lowering.ops.padding import LAST_REAL_POSITIONS
 from lowering.ops.positions import LAST_POSITIONS
 from lowering.ops.standard import type_of
 from lowering.passes.editing import add_initializer, infer_types, insert_before, nodes_of
+from lowering.passes.move_padding import last_places
 
 _EVERY_POSITION = math.inf
 
@@ -28,8 +30,8 @@ _Need = tuple[int, ir.Value, float]
 def trim_positions(model: ir.Model, spare_slots: int, padded_on_the_right: bool) -> None:
     """Adds the optional inputs `logit_count` and `tokens_to_follow`.
 
-    Rings get `spare_slots` more keys than their window needs. Where rows end in different columns,
-    only what follows the last attention is trimmed.
+    Rings get `spare_slots` more keys than their window needs. onnxruntime's attention, which pads
+    on the right, takes every position. What is trimmed after it has its rows moved to end together.
     """
     graph = model.graph
     counts = [
@@ -38,12 +40,12 @@ def trim_positions(model: ir.Model, spare_slots: int, padded_on_the_right: bool)
     ]
     graph.inputs.extend(counts)
     attentions = nodes_of(graph, ATTENTION, CACHED_ATTENTION)
-    mask = attentions[0].inputs[-1]
     margins, needs = _analyse(graph, spare_slots, set(attentions if padded_on_the_right else ()))
 
     def last_positions(reader: ir.Node, value: ir.Value, margin: float) -> ir.Node:
-        if padded_on_the_right:
-            return insert_before(reader, LAST_REAL_POSITIONS, value, mask, *counts)
+        if padded_on_the_right and margins[value] == _EVERY_POSITION:
+            inputs = value, last_places(graph), *counts
+            return insert_before(reader, LAST_REAL_POSITIONS, *inputs, extra=int(margin))
         return insert_before(reader, LAST_POSITIONS, value, *counts, extra=int(margin))
 
     trimmed: dict[tuple[ir.Value, float], ir.Node] = {}
@@ -78,7 +80,7 @@ def _needs(node: ir.Node, margin: float, spare_slots: int) -> Iterator[_Need]:
     for index, value in enumerate(node.inputs):
         if value is None or type_of(value).shape[1:2] != ("tokens",):
             continue
-        if node.op_type == CACHED_ATTENTION.name and index > 0:
+        if node.op_type in (CACHED_ATTENTION.name, LOOP_ATTENTION.name) and index > 0:
             window = node.attributes.get_int("window") or _EVERY_POSITION
             yield index, value, max(margin, spare_slots) + window - 1
         else:

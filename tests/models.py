@@ -16,6 +16,7 @@ PARITY = Path(__file__).parent / "parity"
 RUNTIMES = {
     "cpu": ("cpu", True),
     "cpu-bodies": ("cpu", False),
+    "cuda-bodies": ("cuda", False),
     "ort": ("ort", False),
     "onnx": ("onnx", False),
 }

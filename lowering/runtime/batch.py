@@ -8,8 +8,9 @@ from lowering.runtime.cache import Cache
 from lowering.runtime.engine import Engine
 from lowering.targets import SPARE_SLOTS
 
-# A long prompt goes in chunks, which bounds the memory that its activations take.
-_CHUNK_TOKENS, _FEWEST_CHUNK_COLUMNS = 512, 32
+# A long prompt goes in chunks, which bounds the memory that its activations take. A GPU needs
+# more tokens than a processor to be kept busy.
+_CHUNK_TOKENS, _FEWEST_CHUNK_COLUMNS = {"cpu": 512, "cuda": 2048}, 32
 
 
 class Batch:
@@ -35,7 +36,7 @@ class Batch:
         start, total = self._cached, all_ids.shape[1]
         self._cached = 0 if self._engine.has_rings else start
         self._cache.reserve(total)
-        step = max(_CHUNK_TOKENS // len(ids), _FEWEST_CHUNK_COLUMNS)
+        step = max(_CHUNK_TOKENS[self._engine.provider] // len(ids), _FEWEST_CHUNK_COLUMNS)
         if self._engine.target.stock_ops and len(ids) > 1:
             step = total  # onnxruntime's own attention continues a batch only a token at a time
         logits = [
@@ -44,9 +45,10 @@ class Batch:
         ]
         result = logits[-1] if logits[-1].shape[1] == scored else np.concatenate(logits, axis=1)
         if not np.isfinite(result).all():
+            wider = "bf16 or fp32" if self._engine.manifest.activations == "float16" else "fp32"
             raise LoweringError(
-                f"{self._engine.folder}: the logits hold NaN or infinity; if the model's keys or "
-                "values pass 65504, export it with the precision fp32"
+                f"{self._engine.folder}: the logits hold NaN or infinity; if the model's values "
+                f"pass float16's 65504, export it with the precision {wider}"
             )
         self.ids, self.mask, self._cached = all_ids, all_mask, total
         if self._engine.has_rings:

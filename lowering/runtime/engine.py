@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import psutil
@@ -13,8 +14,10 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from lowering.manifest import MODEL_FILE, WEIGHTS_FILE, Manifest, read_manifest
 from lowering.ops.library import instruction_sets, library_path
+from lowering.passes.choices import check_choice
 from lowering.passes.errors import LoweringError
-from lowering.targets import TARGETS, Target
+from lowering.runtime import cuda
+from lowering.targets import CUDA_OPTIONS, TARGETS, Provider, Target
 
 _ERRORS_ONLY, _SILENT = 3, 4
 _NATIVE_ERRORS = (
@@ -34,6 +37,7 @@ class Engine:
     folder: Path
     manifest: Manifest
     inference: onnxruntime.InferenceSession
+    provider: str
     kernels: bool
     """Whether our kernels run, and not the bodies."""
 
@@ -43,30 +47,43 @@ class Engine:
 
     @property
     def has_rings(self) -> bool:
-        return self.target.rings and any(self.manifest.spec.windows())
+        return bool(self.target.rings(self.manifest.spec))
+
+    @property
+    def updates_in_place(self) -> bool:
+        """Kernels, ours or onnxruntime's, can write a cache where they read it. Bodies cannot."""
+        return self.kernels if self.target.own_ops else self.target.stock_ops
 
 
 def session_options(provider: str = "cpu") -> onnxruntime.SessionOptions:
-    """Options that make a plain `onnxruntime.InferenceSession` run our kernels."""
+    """Options that make a plain `onnxruntime.InferenceSession` run our kernels on that provider."""
     options = _plain_options(provider)
-    _add_kernels(options)
+    _add_kernels(options, provider)
     return options
 
 
-def load_engine(folder: Path, provider: str, threads: int | None, kernels: bool) -> Engine:
+def provider_list(provider: str) -> list[Any]:
+    return [(cuda.PROVIDER, CUDA_OPTIONS) if provider == "cuda" else "CPUExecutionProvider"]
+
+
+def load_engine(folder: Path, provider: str | None, threads: int | None, kernels: bool) -> Engine:
+    """With no provider, on the one that the export was made for."""
     manifest = read_manifest(folder)
+    target = TARGETS[manifest.target]
+    provider = provider or target.provider
     options = _plain_options(provider)
     options.intra_op_num_threads = thread_count(threads)
     options.log_severity_level = _SILENT  # errors are raised, so logging them says it twice
-    own_ops = TARGETS[manifest.target].own_ops
-    kernels = kernels and own_ops and _add_kernels(options)
-    if not kernels and not TARGETS[manifest.target].stock_ops:
+    _check_provider(folder, manifest, provider, kernels)
+    kernels = kernels and target.own_ops and provider == target.provider
+    kernels = kernels and _add_kernels(options, provider)
+    if not kernels and not target.stock_ops:
         _check_unpacking_fits(folder, manifest)
     with reporting(folder / MODEL_FILE):
         inference = onnxruntime.InferenceSession(
-            folder / MODEL_FILE, options, ["CPUExecutionProvider"], enable_fallback=False
+            folder / MODEL_FILE, options, provider_list(provider), enable_fallback=False
         )
-    return Engine(folder, manifest, inference, kernels)
+    return Engine(folder, manifest, inference, provider, kernels)
 
 
 @contextmanager
@@ -79,9 +96,12 @@ def reporting(origin: object) -> Iterator[None]:
 
 
 def _plain_options(provider: str) -> onnxruntime.SessionOptions:
-    if provider != "cpu":
-        raise LoweringError(f"provider {provider!r} is not available; the only one is 'cpu'")
+    check_choice("provider", provider, Provider)
     options = onnxruntime.SessionOptions()
+    if provider == "cuda":
+        cuda.require_cuda()
+        # The arena grows by doubling, and weights in it could leave no room for the caches.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     # A pattern is kept for each set of input shapes, and the mask is longer at every step.
     options.enable_mem_pattern = False
     # onnxruntime warns of each optional input, for having a default.
@@ -89,8 +109,21 @@ def _plain_options(provider: str) -> onnxruntime.SessionOptions:
     return options
 
 
-def _add_kernels(options: onnxruntime.SessionOptions) -> bool:
-    if not instruction_sets():
+def _check_provider(folder: Path, manifest: Manifest, provider: str, kernels: bool) -> None:
+    if provider == "cuda" and not (TARGETS[manifest.target].provider == provider and kernels):
+        raise LoweringError(
+            f"{folder}: part of this model would run on the CPU; the provider 'cuda' takes an "
+            "export for the target 'cuda', with kernels=True"
+        )
+    if provider == "cpu" and manifest.activations == "bfloat16":
+        raise LoweringError(
+            f"{folder} computes in bfloat16, which the provider 'cpu' has no kernels for; run it "
+            "on 'cuda', or export it with the precision fp16 or fp32"
+        )
+
+
+def _add_kernels(options: onnxruntime.SessionOptions, provider: str) -> bool:
+    if provider == "cpu" and not instruction_sets():
         cause = (
             "this processor lacks AVX2"
             if library_path()
@@ -102,8 +135,8 @@ def _add_kernels(options: onnxruntime.SessionOptions) -> bool:
             stacklevel=3,
         )
         return False
-    with reporting(library_path()):
-        options.register_custom_ops_library(str(library_path()))
+    with reporting(library_path(provider)):
+        options.register_custom_ops_library(str(library_path(provider)))
     return True
 
 

@@ -35,7 +35,7 @@ class Session:
     def __init__(
         self,
         folder: str | os.PathLike[str],
-        provider: str = "cpu",
+        provider: str | None = "cpu",
         threads: int | None = None,
         kernels: bool = True,
     ) -> None:
@@ -160,8 +160,8 @@ class Session:
         guess: bool = True,
     ) -> Generation:
         sampling, ends = Sampling(temperature, top_k, top_p), self.engine.manifest.end_tokens
-        # Only our kernels give a token the same logits whether or not guesses come with it.
-        guess = guess and self.engine.kernels
+        # Only our own products give a token the same logits whether or not guesses come with it.
+        guess = guess and self.engine.kernels and self.engine.target.panels
         return Generation(max_new_tokens, sampling, seed, guess, ends, self.spec.maximum_context)
 
     def _text(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -52,8 +52,11 @@ Tensor Call::open(const ort::Value* value) const {
 }
 
 void Call::require(bool holds, const char* expectation) const {
-  if (holds) return;
-  std::string message = std::string("expected ") + expectation + "; the inputs' shapes are";
+  if (!holds) fail(std::string("expected ") + expectation);
+}
+
+void Call::fail(std::string message) const {
+  message += "; the inputs' shapes are";
   for (size_t input = 0; input < seen_count_; ++input) {
     message += " [";
     for (size_t axis = 0; axis < seen_[input].rank; ++axis) {

@@ -51,6 +51,7 @@ class Call {
   Tensor output(size_t index, const Shape& shape, Type type = Type::kFloat32) const;
   // Throws unless `holds`, naming the expectation and the shapes of the inputs.
   void require(bool holds, const char* expectation) const;
+  [[noreturn]] void fail(std::string message) const;
 
   const ort::Api& api;
   ort::KernelContext* const context;

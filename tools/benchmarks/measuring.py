@@ -27,7 +27,7 @@ class Engine(Protocol):
 
 class OurEngine:
     def __init__(
-        self, folder: Path, threads: int | None, provider: str = "cpu", rows: int = 1
+        self, folder: Path, threads: int | None, provider: str | None = None, rows: int = 1
     ) -> None:
         self.session, self._rows = lowering.Session(folder, provider, threads), rows
         self.restart()

@@ -25,7 +25,7 @@ def bench(
     batch: Annotated[int, Option(min=1, max=1024, help="Sequences run together.")] = 1,
     rounds: Annotated[int, Option(min=1, help="The figures are medians over these.")] = 3,
     as_json: Annotated[bool, Option("--json", help="Print JSON, not a table.")] = False,
-    provider: Provider = "cpu",
+    provider: Provider = None,
     threads: Threads = None,
 ) -> None:
     """Measure time to first token, tokens a second and peak memory."""

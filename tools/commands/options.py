@@ -19,5 +19,7 @@ WindowPolicy = Annotated[
     choices.WindowPolicy,
     Option(help="What to do with a window shorter than the context: compute it, or refuse."),
 ]
-Provider = Annotated[str, Option(help="The onnxruntime execution provider.")]
+Provider = Annotated[
+    str | None, Option(show_default="the export's own", help="Where to run: cpu or cuda.")
+]
 Threads = Annotated[int | None, Option(show_default="one for each core", help="Threads to use.")]

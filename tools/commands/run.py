@@ -28,7 +28,7 @@ def run(
     guess: Annotated[
         bool, Option(help="Check guesses from repeats in the context. Only the speed changes.")
     ] = True,
-    provider: Provider = "cpu",
+    provider: Provider = None,
     threads: Threads = None,
 ) -> None:
     """Write a reply to a prompt, or chat."""

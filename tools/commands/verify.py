@@ -23,7 +23,7 @@ def verify(
         int | None, Option(metavar="SEED", help="The seed that the export was made with.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
-    provider: Provider = "cpu",
+    provider: Provider = None,
     threads: Threads = None,
 ) -> None:
     """Check that an export computes its source's model. Exits with 1 if it does not."""

@@ -10,7 +10,7 @@ import onnxruntime
 
 from lowering.manifest import MODEL_FILE
 from lowering.passes.errors import LoweringError
-from lowering.runtime.engine import Engine, load_engine, reporting, session_options
+from lowering.runtime.engine import Engine, load_engine, provider_list, reporting, session_options
 from lowering.runtime.sequence import Sequence
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.reference import runs
@@ -24,7 +24,7 @@ _CHUNK_TOKENS = 96
 
 def run_export(
     folder: Path,
-    provider: str,
+    provider: str | None,
     threads: int | None,
     model: ir.Model,
     places: list[Place],
@@ -44,7 +44,7 @@ def run_export(
 
     engine = load_engine(folder, provider, threads, kernels=True)
     greedy, stopped = _generate(engine, probe, shelf)
-    options, providers = _options(engine, provider), engine.inference.get_providers()
+    options, providers = _options(engine), provider_list(engine.provider)
     engine = replace(engine, inference=None)  # only one copy of the model is loaded at a time
     with reporting(folder / MODEL_FILE):
         content = ir.to_proto(model).SerializeToString()
@@ -78,11 +78,11 @@ def _generate(engine: Engine, probe: Probe, shelf: Shelf) -> tuple[list[int], Fa
     return greedy, None
 
 
-def _options(engine: Engine, provider: str) -> onnxruntime.SessionOptions:
+def _options(engine: Engine) -> onnxruntime.SessionOptions:
     """The engine's own, for a graph that is loaded from memory."""
     # The options that a session gives back have lost our kernels.
     used = engine.inference.get_session_options()
-    options = session_options(provider) if engine.kernels else used
+    options = session_options(engine.provider) if engine.kernels else used
     options.intra_op_num_threads = used.intra_op_num_threads
     options.log_severity_level = used.log_severity_level
     options.add_session_config_entry(

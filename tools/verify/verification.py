@@ -39,7 +39,7 @@ def verify(
     text: Path | None = None,
     tokens: int | None = None,
     random_weights: int | None = None,
-    provider: str = "cpu",
+    provider: str | None = "cpu",
     threads: int | None = None,
     progress: Progress = lambda doing: None,
 ) -> Report:

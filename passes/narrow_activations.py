@@ -1,0 +1,45 @@
+"""Compute in 16 bits, from the embedding to the logits. Rotary angles are worked out in float32."""
+
+import onnx_ir as ir
+
+from lowering.ops.standard import type_of
+from lowering.passes.editing import infer_types, insert_after, insert_before, producer_of, weight_of
+from lowering.passes.encode_weights import matrices
+
+
+def choose_activation_type(graph: ir.Graph) -> ir.DataType:
+    """The matrices' own type. Quantized ones have float16 scales, and only float32 holds a mix."""
+    weights = list(map(weight_of, matrices(graph)))
+    if any(weight.quantization for weight in weights):
+        return ir.DataType.FLOAT16
+    dtype, *others = {weight.dtype for weight in weights}
+    return ir.DataType.FLOAT if others else ir.DataType.from_numpy(dtype)
+
+
+def narrow_activations(model: ir.Model, dtype: ir.DataType) -> None:
+    """The casts of weights take no time in a run, since onnxruntime folds them as it loads."""
+    graph, narrowed = model.graph, dict[ir.Value, ir.Value]()
+    for node in [node for node in graph if _reads_activations(node)]:
+        for index, value in enumerate(node.inputs):
+            assert value is not None
+            if type_of(value).dtype.is_floating_point() and value.dtype != dtype:
+                if value not in narrowed:
+                    (narrowed[value],) = insert_before(node, "Cast", value, to=dtype).outputs
+                node.replace_input_with(index, narrowed[value])
+        infer_types(node)
+
+    narrow = graph.outputs[0]
+    (logits,) = insert_after(producer_of(narrow), "Cast", narrow, to=ir.DataType.FLOAT).outputs
+    graph.outputs[0] = logits
+    narrow.name, logits.name = "narrow_logits", narrow.name
+
+
+def activation_type(graph: ir.Graph) -> ir.DataType:
+    """The type that a graph's blocks compute in."""
+    return type_of(ir.convenience.create_value_mapping(graph)["loops.0.blocks.0.output"]).dtype
+
+
+def _reads_activations(node: ir.Node) -> bool:
+    """The others start from ids, positions or constants."""
+    first = node.inputs[0]
+    return first is not None and type_of(first).dtype.is_floating_point() and not first.const_value
