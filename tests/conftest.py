@@ -25,11 +25,11 @@ def exported(tmp_path_factory):
 @pytest.fixture(scope="session", params=RUNTIMES)
 def opened(request, exported):
     """(source, precision) -> a Session, in each of the ways that a model can run."""
-    target, kernels = RUNTIMES[request.param]
+    target, open_folder = RUNTIMES[request.param]
 
     @functools.cache
     def open_session(source, precision="keep"):
-        return lowering.Session(exported(source, target, precision), threads=1, kernels=kernels)
+        return open_folder(exported(source, target, precision))
 
     return open_session
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,7 +16,9 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 @functools.cache
 def library():
-    """CXXFLAGS can add sanitizers."""
+    """LOWERING_EMULATION names one that is built already."""
+    if built := os.environ.get("LOWERING_EMULATION"):
+        return Path(built)
     source, build = Path(__file__).parent / "cuda" / "emulation", _FOLDER.name
     subprocess.run(["cmake", "-S", source, "-B", build], check=True)
     subprocess.run(["cmake", "--build", build, "--parallel", "2"], check=True)

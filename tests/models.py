@@ -2,8 +2,11 @@
 
 import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 
+import dry_gpu
+import emulation
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -13,14 +16,29 @@ from lowering.random_weights import random_weights
 
 PARITY = Path(__file__).parent / "parity"
 
+
+def _has_cuda():
+    try:
+        lowering.session_options("cuda")
+    except lowering.LoweringError:
+        return False
+    return True
+
+
+HAS_CUDA = _has_cuda()
+HAS_GPU = HAS_CUDA and not dry_gpu.PRESENT
+
+_session = partial(lowering.Session, threads=1)
 RUNTIMES = {
-    "cpu": ("cpu", True),
-    "cpu-bodies": ("cpu", False),
-    "cuda-bodies": ("cuda", False),
-    "ort": ("ort", False),
-    "onnx": ("onnx", False),
+    "cpu": ("cpu", _session),
+    "cpu-bodies": ("cpu", partial(_session, kernels=False)),
+    "cuda-bodies": ("cuda", _session),
+    "cuda-emulated": ("cuda", emulation.session),
+    **({"cuda-gpu": ("cuda", partial(_session, provider="cuda"))} if HAS_GPU else {}),
+    "ort": ("ort", _session),
+    "onnx": ("onnx", _session),
 }
-"""Each way to run a model: its target, and whether with our kernels."""
+"""Each way to run a model: its target, and what opens its folder."""
 
 DENSE = lowering.Spec(
     vocabulary_size=97,

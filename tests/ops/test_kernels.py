@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from one_op import output_types, run_op, types_of
+from one_op import damaged, output_types, run_op, types_of
 
 from lowering.ops.catalog import OPS
 from lowering.ops.library import instruction_sets
@@ -55,24 +55,6 @@ def test_a_shape_rule_gives_the_types_that_the_body_does(name):
             assert ruled.dtype == real.dtype
             sizes = zip(ruled.shape, real.shape, strict=True)
             assert all(isinstance(size, str) or size == actual for size, actual in sizes)
-
-
-def damaged(case, random):
-    """The case with one input resized or of another rank, or with one attribute changed."""
-    inputs, attributes = list(case.inputs), dict(case.attributes)
-    counts = [name for name, value in attributes.items() if isinstance(value, int)]
-    if counts and random.random() < 0.3:
-        attributes[random.choice(counts)] = int(random.choice([-1, 0, 3, 33, 1 << 40, -(1 << 63)]))
-        return Case(inputs, attributes)
-    index = random.integers(len(inputs))
-    shape = list(inputs[index].shape)
-    if not shape or random.random() < 0.2:
-        shape.insert(0, 1)
-    else:
-        axis = random.integers(len(shape))
-        shape[axis] = random.choice([0, 1, shape[axis] // 2, shape[axis] + 1, 2 * shape[axis]])
-    inputs[index] = np.resize(inputs[index], shape)
-    return Case(inputs, attributes)
 
 
 @pytest.mark.usefixtures("instruction_set")

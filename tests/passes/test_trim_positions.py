@@ -39,3 +39,17 @@ def rows_of_each_block(folder, tokens, **counts):
 def test_each_block_computes_only_the_positions_that_something_needs(exported, spec, counts, rows):
     folder = exported(dataclasses.replace(spec, block_count=3))
     assert rows_of_each_block(folder, 200, **counts) == rows
+
+
+# onnxruntime's attention takes every position, so only a later loop, on our own, is trimmed.
+@pytest.mark.parametrize(
+    ("spec", "counts", "rows"),
+    [
+        (WINDOWED, {}, [200, 200, 1]),
+        (LOOPED, {}, [200, 200, 35, 29, 23, 1]),
+        (LOOPED, {"tokens_to_follow": 500}, [200, 200, 0, 0, 0, 0]),
+    ],
+)
+def test_the_cuda_target_trims_later_loops_as_far(exported, spec, counts, rows):
+    folder = exported(dataclasses.replace(spec, block_count=3), "cuda", "fp32")
+    assert rows_of_each_block(folder, 200, **counts) == rows

@@ -17,9 +17,9 @@ DENSE, LOOPED, WINDOWED = (
 @pytest.fixture
 def session_of(talker, tmp_path):
     def make(spec=DENSE, runtime="cpu", **options):
-        target, kernels = RUNTIMES[runtime]
+        target, open_folder = RUNTIMES[runtime]
         folder = lowering.export(talker(spec, **options), tmp_path / "out", target)
-        return lowering.Session(folder, threads=1, kernels=kernels)
+        return open_folder(folder)
 
     return make
 

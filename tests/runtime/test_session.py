@@ -51,7 +51,7 @@ def test_a_library_in_the_folder_is_never_loaded(folder):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"provider": "cuda"}, "'cuda'"), ({"threads": 0}, "threads")]
+    ("options", "message"), [({"provider": "abacus"}, "'abacus'"), ({"threads": 0}, "threads")]
 )
 def test_options_that_cannot_be_met_are_refused(folder, options, message):
     with pytest.raises(lowering.LoweringError, match=message):

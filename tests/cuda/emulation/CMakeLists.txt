@@ -13,3 +13,10 @@ target_include_directories(lowering_emulated PRIVATE . ${sources}/cuda)
 target_compile_definitions(lowering_emulated PRIVATE LOWERING_PROVIDER="CPUExecutionProvider")
 target_compile_options(lowering_emulated PRIVATE
   -O2 -march=native -fno-strict-aliasing -Wall -Wextra -Wno-unknown-pragmas)
+
+if(SANITIZE)
+  # The sanitizer cannot follow the threads' stacks, so it watches only tensors and shared memory.
+  target_compile_options(lowering_emulated PRIVATE
+    -O1 -fsanitize=address,undefined -fno-sanitize-recover=all --param=asan-stack=0)
+  target_link_options(lowering_emulated PRIVATE -fsanitize=address,undefined)
+endif()
