@@ -9,6 +9,11 @@ from lowering.rope import RopeScaling
 Architecture = Literal["llama", "mistral", "qwen2", "qwen3", "iquestcoder", "iquestloopcoder"]
 
 
+def is_matrix(name: str) -> bool:
+    """Whether a precision applies to the weight of this name."""
+    return name.endswith(".weight") and ".loop_gate." not in name
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     """Making a Spec checks nothing: `build` and `export` validate it."""
@@ -59,6 +64,10 @@ class Spec:
         """The window of each block of each loop, in order. Each has a cache of its own."""
         loops, blocks = range(self.loop_count), range(self.block_count)
         return [self.window(loop, block) for loop in loops for block in blocks]
+
+    def slot_bytes(self, value_bytes: int) -> int:
+        """What one token's keys and values take in one cache."""
+        return 2 * self.key_value_head_count * self.width_per_head * value_bytes
 
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.weight_shapes().values()))

@@ -1,10 +1,13 @@
 """A cache is float16 only where that costs no more than the weights' own rounding."""
 
+from collections.abc import Iterable, Mapping
+
 import numpy as np
 import onnx_ir as ir
 
 from lowering.passes.editing import weight_of
 from lowering.passes.encode_weights import matrices
+from lowering.passes.weights import Weight
 
 # Some Qwen models add or multiply a few key channels by hundreds. Float16 would then keep little of
 # what tells one key from another.
@@ -13,9 +16,17 @@ _LARGEST_KEY_TERM = 16
 
 
 def choose_cache_type(graph: ir.Graph) -> ir.DataType:
-    terms = (value for name, value in graph.initializers.items() if name.endswith(_KEY_TERMS))
-    if any(weight_of(matrix).is_float32 for matrix in matrices(graph)) or any(
-        np.abs(weight_of(term).whole()).max() > _LARGEST_KEY_TERM for term in terms
+    terms = {
+        n: weight_of(value) for n, value in graph.initializers.items() if n.endswith(_KEY_TERMS)
+    }
+    return cache_type(map(weight_of, matrices(graph)), terms)
+
+
+def cache_type(stored_matrices: Iterable[Weight], weights: Mapping[str, Weight]) -> ir.DataType:
+    """Of `weights`, only those that shift or scale the keys are read."""
+    terms = (weight for name, weight in weights.items() if name.endswith(_KEY_TERMS))
+    if any(matrix.is_float32 for matrix in stored_matrices) or any(
+        np.abs(term.whole()).max() > _LARGEST_KEY_TERM for term in terms
     ):
         return ir.DataType.FLOAT
     return ir.DataType.FLOAT16

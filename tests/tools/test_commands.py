@@ -1,12 +1,15 @@
 """The commands, run as users run them."""
 
+import dataclasses
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import onnx_ir as ir
 import pytest
-from models import LOOPED, PARITY
+from models import DENSE, LOOPED, PARITY, drawn, save_checkpoint
 
 import lowering
 
@@ -57,6 +60,19 @@ def test_check_prints_the_size_and_the_cache_cost():
     assert lines["tensors"] == "36, all accounted for"
     # Keys and values of 2 heads of 16 floats: 3 full caches, and 3 rings of 8 + 16 slots.
     assert lines["cache"].startswith("768 bytes a token and 18.4 kB for the windows")
+
+
+@pytest.mark.parametrize(("bias", "value_bytes"), [(1, 2), (300, 4)])
+def test_check_prints_the_cache_that_a_large_key_bias_widens(bias, value_bytes, tmp_path):
+    spec = dataclasses.replace(DENSE, query_key_value_bias=True)
+    weights = drawn(spec, dtype=np.dtype(np.float16))
+    weights["blocks.1.attention.key.bias"][3] = bias
+    source = save_checkpoint(tmp_path / "source", spec, weights)
+    inputs = ir.load(lowering.export(source, tmp_path / "out") / "model.onnx").graph.inputs
+    caches = [value for value in inputs if value.name.startswith("past_key_values")]
+    assert {cache.dtype.itemsize for cache in caches} == {value_bytes}
+    per_token = sum(cache.shape[1] * cache.shape[3] * value_bytes for cache in caches)
+    assert f" {per_token} bytes a token" in run("lowering", "check", source).stdout
 
 
 def test_run_applies_the_chat_template_unless_it_is_raw(folder):

@@ -10,6 +10,8 @@ from lowering import ops
 from lowering.spec import Spec
 from lowering.tools.benchmarks.measuring import Rates
 
+_FLOAT16_BYTES = 2
+
 
 def measure_rates(work: Path, threads: int) -> Rates:
     """Bytes read a second, and operations a second in float32 and at each precision."""
@@ -38,15 +40,15 @@ def prompt_limit(spec: Spec, tokens: int, precision: str, rates: Rates) -> float
 
 
 def cache_bytes(spec: Spec, tokens: int) -> int:
-    slot = 4 * spec.key_value_head_count * spec.width_per_head
-    return slot * sum(min(window or tokens, tokens) for window in spec.windows())
+    slots = sum(min(window or tokens, tokens) for window in spec.windows())
+    return slots * spec.slot_bytes(_FLOAT16_BYTES)
 
 
 def decode_limit(spec: Spec, tokens: int, weight_bytes: int, rates: Rates) -> float:
     """Each loop reads the blocks' weights and the first loop's cache. The model's head is tied."""
     head = spec.vocabulary_size * spec.model_width / spec.parameter_count()
     weights = weight_bytes * (head + (1 - head) * spec.loop_count)
-    first_loop = 4 * spec.key_value_head_count * spec.width_per_head * spec.block_count * tokens
+    first_loop = spec.block_count * tokens * spec.slot_bytes(_FLOAT16_BYTES)
     return rates["read"] / (
         weights + cache_bytes(spec, tokens) + (spec.loop_count - 1) * first_loop
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lowering.spec import Spec
+from lowering.spec import Spec, is_matrix
 from lowering.targets import SPARE_SLOTS
 from lowering.tools.commands.options import Source, WindowPolicy
 
@@ -10,6 +10,7 @@ from lowering.tools.commands.options import Source, WindowPolicy
 def check(source: Source, window_policy: WindowPolicy = "exact") -> None:
     """Validate a config or a checkpoint, and print its shape, size and cache cost."""
     from lowering.opening import open_source, source_weights
+    from lowering.passes.choose_cache_type import cache_type
 
     opened, spec = open_source(source, window_policy)
     value_bytes = opened.config.weight_type.itemsize
@@ -18,8 +19,8 @@ def check(source: Source, window_policy: WindowPolicy = "exact") -> None:
     else:
         weights = source_weights(opened, spec)
         size, tensors = sum(weight.nbytes for weight in weights.values()), "all accounted for"
-        # The cpu target's cache is float32 only for float32 weights.
-        value_bytes = 4 if weights["blocks.0.attention.key.weight"].is_float32 else 2
+        matrices = [weight for name, weight in weights.items() if is_matrix(name)]
+        value_bytes = int(cache_type(matrices, weights).itemsize)
     for label, text in _summary(spec, size, tensors, value_bytes):
         print(f"{label:<14}{text}")
 
@@ -42,7 +43,7 @@ def _summary(spec: Spec, size: int, tensors: str, value_bytes: int) -> Iterator[
     yield "parameters", f"{spec.parameter_count():,} ({decimal(size)})"
     yield "tensors", f"{len(spec.weight_shapes())}, {tensors}"
 
-    slot = 2 * spec.key_value_head_count * spec.width_per_head * value_bytes
+    slot = spec.slot_bytes(value_bytes)
     per_token = slot * (len(windows) - len(windowed))
     rings = slot * sum(window + SPARE_SLOTS for window in windowed)
     parts = [f"{decimal(per_token)} a token"] * bool(per_token)
