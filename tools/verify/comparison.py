@@ -30,8 +30,9 @@ class Comparison:
     _noises: list[NDArray[np.float64]] = field(default_factory=list)
 
     def embedding(self, ids: list[int]) -> Check:
-        exact = self.decoded.embed(ids)
-        return self._judge("the embedding", None, measure(self.shelf.read(EMBEDDED), exact, exact))
+        exact, rounded = (twin.embed(ids) for twin in self._twins())
+        errors = measure(self.shelf.read(EMBEDDED), exact, rounded)
+        return self._judge("the embedding", None, errors)
 
     def block(self, place: Place) -> tuple[Check, Edge | None]:
         x, actual = self.shelf.read(self._latest), self.shelf.read(place.output)

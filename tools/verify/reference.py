@@ -48,7 +48,7 @@ class Reference:
     def embed(self, ids: list[int]) -> Floats:
         table = self.weights["token_embedding.weight"]
         rows = {token: table.rows(token, token + 1)[0] for token in sorted(set(ids))}
-        return np.array([rows[token] for token in ids], np.float32)
+        return self._round(np.array([rows[token] for token in ids], np.float32))
 
     def block(self, x: Floats, loop: int, block: int, first_input: Floats) -> Floats:
         """`first_input` is what this block was given in the first loop."""
@@ -69,7 +69,7 @@ class Reference:
 
     def heads(self, x: Floats, block: int) -> Heads:
         name = f"blocks.{block}.attention"
-        x = self._norm(x, f"{name}_norm")
+        x = self._norm(self._round(x), f"{name}_norm")
         query, key, value = (
             self._project(x, f"{name}.{part}").reshape(len(x), -1, self.spec.width_per_head)
             for part in Heads._fields
@@ -87,65 +87,71 @@ class Reference:
     ) -> Floats:
         """Attention for the tokens from `start`. A later loop also attends to the `first`."""
         query = heads.query[start:]
-        mixed = _attend(query, heads, window)
+        mixed = self._attend(query, heads, window)
         if first is not None:
             weight, bias = (
                 self._small(f"blocks.{block}.loop_gate.{n}") for n in ("weight", "bias")
             )
             gate = _sigmoid((query * weight).sum(axis=2) + bias)[..., None]
-            mixed = gate * _attend(query, first, None) + (1 - gate) * mixed
-        return mixed.reshape(len(query), -1)
+            mixed = gate * self._attend(query, first, None) + (1 - gate) * mixed
+        return self._round(mixed).reshape(len(query), -1)
 
     def finish(self, x: Floats, mixed: Floats, block: int) -> Floats:
         """The rest of a block, where each token stands alone."""
         name = f"blocks.{block}.feed_forward"
-        x = x + self._project(mixed, f"blocks.{block}.attention.output")
+        x = self._round(self._round(x) + self._project(mixed, f"blocks.{block}.attention.output"))
         for run in runs(len(x), _TOKENS_AT_ONCE):
             normed = self._norm(x[run], f"{name}_norm")
             gate, up = self._project(normed, f"{name}.gate"), self._project(normed, f"{name}.up")
-            x[run] += self._project(gate * _sigmoid(gate) * up, f"{name}.down")
-        return x
+            opened = self._round(gate * self._round(_sigmoid(gate)))
+            x[run] += self._project(self._round(opened * up), f"{name}.down")
+        return self._round(x)
+
+    def _attend(self, query: Floats, heads: Heads, window: int | None) -> Floats:
+        """The queries are the last tokens. Each sees itself and the `window` - 1 before it."""
+        count, key_heads, width = heads.key.shape
+        skipped, reach = count - len(query), window or count
+        attended = np.empty_like(query)
+        for run in runs(len(query), _TOKENS_AT_ONCE):
+            asking = np.arange(run.start, run.stop) + skipped
+            seen = slice(max(asking[0] - reach + 1, 0), asking[-1] + 1)
+            age = asking[:, None] - np.arange(count)[seen]
+            hidden = np.where((age >= 0) & (age < reach), 0, -np.inf).astype(np.float32)
+            for head in range(query.shape[1]):
+                shared = head * key_heads // query.shape[1]
+                scores = query[run, head] @ heads.key[seen, shared].T * width**-0.5 + hidden
+                shares = np.exp(scores - scores.max(axis=1, keepdims=True))
+                weighted = self._round(shares) @ heads.value[seen, shared]
+                attended[run, head] = weighted / shares.sum(axis=1)[:, None]
+        return attended
 
     def _rotate(self, x: Floats) -> Floats:
         speeds, amplitude = speeds_and_amplitude(self.spec)
         angles = self.rounding.angles(len(x), speeds)[:, None]
-        cos, sin = (np.float32(amplitude * wave(angles)) for wave in (np.cos, np.sin))
+        waves = ((amplitude * wave(angles)).astype(np.float32) for wave in (np.cos, np.sin))
+        cos, sin = (np.tile(self._round(wave), 2) for wave in waves)
         real, imaginary = np.split(x, 2, axis=2)
-        return np.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=2)
+        turned = np.concatenate([-imaginary, real], axis=2)
+        return self._round(self._round(x * cos) + self._round(turned * sin))
 
     def _norm(self, x: Floats, name: str) -> Floats:
         mean_square = np.square(x).mean(axis=-1, keepdims=True)
         normed: Floats = x / np.sqrt(mean_square + self.spec.rms_norm_epsilon)
-        return normed * self._small(f"{name}.scale")
+        return self._round(self._round(normed) * self._small(f"{name}.scale"))
 
     def _project(self, x: Floats, name: str) -> Floats:
         x, matrix = self.rounding.product_input(x), self.weights[f"{name}.weight"]
         y = np.empty((len(x), matrix.shape[0]), np.float32)
         for run, rows in read_rows(matrix):
-            y[:, run] = x @ rows.T
-        return y + self._small(f"{name}.bias") if f"{name}.bias" in self.weights else y
+            y[:, run] = self._round(x @ rows.T)
+        return self._round(y + self._small(f"{name}.bias")) if f"{name}.bias" in self.weights else y
 
     def _small(self, name: str) -> Floats:
         weight = self.weights[name]
-        return weight.rows(0, weight.shape[0]).astype(np.float32)
+        return self._round(weight.rows(0, weight.shape[0]).astype(np.float32))
 
-
-def _attend(query: Floats, heads: Heads, window: int | None) -> Floats:
-    """The queries are the last tokens. Each sees itself and the `window` - 1 before it."""
-    count, key_heads, width = heads.key.shape
-    skipped, reach = count - len(query), window or count
-    attended = np.empty_like(query)
-    for run in runs(len(query), _TOKENS_AT_ONCE):
-        asking = np.arange(run.start, run.stop) + skipped
-        seen = slice(max(asking[0] - reach + 1, 0), asking[-1] + 1)
-        age = asking[:, None] - np.arange(count)[seen]
-        hidden = np.where((age >= 0) & (age < reach), 0, -np.inf).astype(np.float32)
-        for head in range(query.shape[1]):
-            shared = head * key_heads // query.shape[1]
-            scores = query[run, head] @ heads.key[seen, shared].T * width**-0.5 + hidden
-            shares = np.exp(scores - scores.max(axis=1, keepdims=True))
-            attended[run, head] = shares @ heads.value[seen, shared] / shares.sum(axis=1)[:, None]
-    return attended
+    def _round(self, x: Floats) -> Floats:
+        return self.rounding.activation(x)
 
 
 def _sigmoid(x: Floats) -> Floats:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lowering.passes.weights import FLOAT32
+
 Floats = NDArray[np.float32]
 
 GROUP = 32
@@ -25,6 +27,11 @@ class Rounding:
     product_bits: int | None = None
     """What a matrix product keeps of each group of its input."""
     cache_type: type[np.floating[Any]] = np.float32
+    activation_type: np.dtype[Any] = FLOAT32
+
+    def activation(self, x: Floats) -> Floats:
+        """What a node hands on, or reads of a small weight."""
+        return x.astype(self.activation_type, copy=False).astype(np.float32, copy=False)
 
     def product_input(self, x: Floats) -> Floats:
         if self.product_bits is None:

@@ -40,7 +40,7 @@ def run_export(
     for name, place in wanted.items():
         if name not in values:
             return Fault(message=f"the export has no value named {name}", place=place)
-        model.graph.outputs.append(values[name])
+        _add_output(model.graph, values[name])
 
     engine = load_engine(folder, provider, threads, kernels=True)
     greedy, stopped = _generate(engine, probe, shelf)
@@ -63,6 +63,16 @@ def run_export(
         for name, rows in (recorder.latest | {LOGITS: logits}).items():
             shelf.append(name, rows)
     return stopped or greedy
+
+
+def _add_output(graph: ir.Graph, value: ir.Value) -> None:
+    """As float32 and under the value's name, since NumPy cannot be handed bfloat16."""
+    if value.dtype != ir.DataType.FLOAT:
+        graph.append(cast := ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
+        name, value.name = value.name, f"{value.name}.narrow"
+        (value,) = cast.outputs
+        value.name, value.dtype = name, ir.DataType.FLOAT
+    graph.outputs.append(value)
 
 
 def _generate(engine: Engine, probe: Probe, shelf: Shelf) -> tuple[list[int], Fault | None]:

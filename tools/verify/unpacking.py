@@ -46,10 +46,10 @@ def _codes(lines: NDArray[np.uint32]) -> NDArray[np.uint8]:
 
 
 def from_nibbles(
-    packed: NDArray[np.uint8], scales: Floats, offsets: Floats | None, bits: int
+    packed: NDArray[np.uint8], scales: NDArray[Any], offsets: Floats | None, bits: int
 ) -> Floats:
     """MatMulNBits' layout: [rows, groups, bytes] with the low nibble first, and [rows, groups]."""
     codes = packed if bits == 8 else np.stack([packed & 15, packed >> 4], axis=3)
     by_group = codes.reshape(*packed.shape[:2], -1).astype(np.float32)
-    values: Floats = (by_group - 2 ** (bits - 1)) * scales[..., None]
+    values: Floats = (by_group - 2 ** (bits - 1)) * scales.astype(np.float32)[..., None]
     return (values if offsets is None else values + offsets[..., None]).reshape(len(packed), -1)

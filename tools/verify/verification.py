@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product, starmap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,8 +13,10 @@ from threadpoolctl import threadpool_limits
 
 from lowering.manifest import MODEL_FILE, read_manifest
 from lowering.opening import open_source, source_weights
+from lowering.passes.weights import FLOAT16, FLOAT32
 from lowering.runtime.engine import thread_count
-from lowering.spec import Spec
+from lowering.spec import Spec, is_matrix
+from lowering.targets import TARGETS, Target
 from lowering.text.files import reading
 from lowering.tools.verify.claims import manifest_faults, manifest_notes
 from lowering.tools.verify.comparison import LOGIT_ROWS, Comparison
@@ -69,7 +72,8 @@ def verify(
 
         ids = probe.prompt + greedy[:-1]
         decoded = Reference(spec, {name: held.weight for name, held in stored.items()})
-        comparison = Comparison(decoded, _rounding(model.graph, stored), probe, shelf)
+        rounding = _rounding(model.graph, stored, TARGETS[manifest.target])
+        comparison = Comparison(decoded, rounding, probe, shelf)
         arithmetic, coverage = _check_arithmetic(comparison, ids, progress)
         logits = _paired_logits(Reference(spec, weights), ids, shelf, progress)
         return Report(
@@ -90,14 +94,24 @@ def _faults(checks: Iterable[Check]) -> list[Fault]:
     return [fault for check in checks for fault in check.faults()]
 
 
-def _rounding(graph: ir.Graph, stored: Mapping[str, Stored]) -> Rounding:
+def _rounding(graph: ir.Graph, stored: Mapping[str, Stored], target: Target) -> Rounding:
     """Products round as coarsely as the narrowest matrix lets them."""
     bits = min(
         8 if held.code_bits else 12 if held.weight.dtype.itemsize == 2 else 19
         for held in stored.values()
     )
     half = any(value.dtype == ir.DataType.FLOAT16 for value in graph.inputs)
-    return Rounding(bits, cache_type=np.float16 if half else np.float32)
+    activations = _activation_type(stored) if target.on_device else FLOAT32
+    return Rounding(bits, np.float16 if half else np.float32, activations)
+
+
+def _activation_type(stored: Mapping[str, Stored]) -> np.dtype[Any]:
+    """By the weights, so that a graph which computes in too few bits cannot excuse itself."""
+    matrices = [held for name, held in stored.items() if is_matrix(name)]
+    if any(held.code_bits for held in matrices):
+        return FLOAT16
+    dtype, *others = {held.weight.dtype for held in matrices}
+    return FLOAT32 if others else dtype
 
 
 def _check_arithmetic(

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowering.passes.weights import BFLOAT16, FLOAT16, Weight
+from lowering.spec import is_matrix
 from lowering.tools.verify.reference import read_rows
 from lowering.tools.verify.report import Check, Fault, Place
 from lowering.tools.verify.rounding import GROUP, Floats, in_groups
@@ -72,7 +73,7 @@ def check_weight(name: str, source: Weight, stored: Stored, precision: str) -> C
 def _float_bounds(name: str, true: Floats, stored: Stored, precision: str) -> Floats:
     """Half the gap between neighbouring floats, where the precision asks for any rounding."""
     dtype = stored.weight.dtype
-    if name.endswith(".weight") and ".loop_gate." not in name:
+    if is_matrix(name):
         dtype = _ROUNDED_TO.get(precision, dtype)  # a target may widen it again
     if precision in ("keep", "fp32") or dtype not in _HALF_GAPS:
         return np.zeros_like(true)

@@ -11,7 +11,8 @@ from lowering.tools.verify.verification import verify
 
 GATE, QUERY = "blocks.1.loop_gate.weight", "blocks.1.attention.query.weight"
 OPTIONS = [("cpu", precision) for precision in ("fp32", "fp16", "bf16", "int8", "int4")]
-OTHER_TARGETS = [(target, "int4") for target in TARGETS if target != "cpu"]
+OPTIONS += [("cuda", precision) for precision in ("fp32", "fp16", "int8", "int4")]
+OTHER_TARGETS = [(target, "int4") for target in TARGETS if (target, "int4") not in OPTIONS]
 
 
 def pairs_side_by_side(rows):
@@ -60,6 +61,15 @@ def test_a_few_damaged_bytes_are_found(options, looped_source, tmp_path):
     assert [fault.message.split(":")[0] for fault in report.faults] == [
         "blocks.1.feed_forward.up.weight"
     ]
+
+
+def test_a_damaged_float16_scale_is_found(looped_source, tmp_path):
+    out = lowering.export(looped_source, tmp_path / "out", "cuda", "int4")
+    scales = ir.load(out / "model.onnx").graph.initializers[f"{QUERY}.scales"]
+    assert scales.dtype == ir.DataType.FLOAT16
+    overwrite(out, scales.name, np.float16(0).tobytes())
+    (fault,) = failure(out, looped_source).faults
+    assert fault.message.startswith(f"{QUERY}: the clipping")
 
 
 def test_a_clipped_peak_is_found_at_int8(looped, looped_source, forge):

@@ -35,10 +35,12 @@ def test_any_rows_of_any_quantized_layout_are_decoded(seed, tmp_path):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("offsets", [False, True])
-def test_blocks_of_codes_are_decoded_low_nibble_first(bits, offsets, tmp_path):
+@pytest.mark.parametrize("scale_type", [np.float32, np.float16])
+def test_blocks_of_codes_are_decoded_low_nibble_first(bits, offsets, scale_type, tmp_path):
     random = np.random.default_rng(0)
     codes = random.integers(2**bits, size=(5, 3, 32), dtype=np.uint8)
     scales, shifts = random.standard_normal((2, 5, 3), np.float32)
+    scales = scales.astype(scale_type)
     packed = codes if bits == 8 else codes[..., ::2] + 16 * codes[..., 1::2]
     graph = graph_of({"w": packed, "w.scales": scales} | ({"w.offsets": shifts} if offsets else {}))
     true = scales[..., None] * (codes - 2.0 ** (bits - 1)) + shifts[..., None] * offsets

@@ -30,6 +30,10 @@ FEATURES = {
 @pytest.mark.parametrize("precision", get_args(Precision))
 def test_a_true_export_passes(target, precision, looped_source, tmp_path):
     out = lowering.export(looped_source, tmp_path / "out", target, precision)
+    if (target, precision) == ("cuda", "bf16"):
+        with pytest.raises(lowering.LoweringError, match="computes in bfloat16"):
+            verify(out, looped_source, provider="cpu")
+        return
     report = verify(out, looped_source, tokens=40, threads=1)
     assert report.passed, summary(report)
     assert report.first_wrong_block is None
@@ -43,6 +47,15 @@ def test_each_feature_passes(feature, make_model, tmp_path):
     spec = make_model(**FEATURES[feature]).spec
     out = lowering.export(spec, tmp_path / "out", random_weights=3)
     report = verify(out, spec, random_weights=3, threads=1)
+    assert report.passed, summary(report)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int4"])
+@pytest.mark.parametrize("feature", [name for name in FEATURES if name != "odd sizes"])
+def test_each_feature_passes_in_float16(feature, precision, make_model, tmp_path):
+    spec = make_model(**FEATURES[feature]).spec
+    out = lowering.export(spec, tmp_path / "out", "cuda", precision, random_weights=3)
+    report = verify(out, spec, random_weights=3, tokens=min(40, spec.maximum_context), threads=1)
     assert report.passed, summary(report)
 
 
