@@ -6,15 +6,19 @@ from typing import NamedTuple
 
 from lowering.tools.viewer.snapshot import Node, Role, Tensor
 
+_ROTATING, _GATING, _BLENDING = 3, 2, 3
 _PER_OUTPUT_CHANNEL = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Sigmoid"], 1),
-    **dict.fromkeys(["Rotary", "RotaryEmbedding", "GatedResidual", "SwiGLU"], 3),
+    **dict.fromkeys(["Rotary", "RotaryEmbedding"], _ROTATING),
+    "GatedResidual": _BLENDING,
+    "SwiGLU": 3,
     **dict.fromkeys(["RMSNorm", "RMSNormalization", "SimplifiedLayerNormalization"], 4),
     **dict.fromkeys(["AddNorm", "SkipSimplifiedLayerNormalization"], 5),
 }
 _ONLY_MOVES = {
     *("AppendHeads", "SplitHeads", "LastPositions", "Cast", "CastLike", "Concat", "Constant"),
     *("Flatten", "Gather", "Reshape", "Shape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+    *("ColumnCount", "Expand", "GatherElements", "Join", "LastRealPositions"),
 }
 
 
@@ -26,17 +30,19 @@ class Cost(NamedTuple):
 
 def costs(nodes: Iterable[Node]) -> list[Cost | None]:
     """Each node's cost, for nodes in order. None where the op or its shapes are unknown."""
-    unpacked: dict[str, Tensor] = {}
+    seen_as: dict[str, Tensor] = {}
     found: list[Cost | None] = []
     for node in nodes:
-        inputs = [unpacked.get(tensor.name, tensor) for tensor in node.inputs]
+        inputs = [seen_as.get(tensor.name, tensor) for tensor in node.inputs]
         if all(tensor.role in ("weight", "constant") for tensor in inputs):
             # It is worked out once, when the model loads, and its readers see a weight.
             role: Role = "weight" if any(t.role == "weight" for t in inputs) else "constant"
-            unpacked.update((tensor.name, tensor._replace(role=role)) for tensor in node.outputs)
+            seen_as.update((tensor.name, tensor._replace(role=role)) for tensor in node.outputs)
             found.append(Cost(0))
         else:
             found.append(_cost(node, inputs))
+            if node.op == "Reshape" and not _channels(flat := node.outputs[0]):
+                seen_as[flat.name] = flat._replace(shape=inputs[0].shape)
     return found
 
 
@@ -49,6 +55,8 @@ def _cost(node: Node, inputs: list[Tensor]) -> Cost | None:
     if node.op in _ONLY_MOVES:
         return Cost(0)
     channels = _channels(node.outputs[0])
+    if node.op == "RMSNormalization":  # an inlined norm runs on flattened tokens
+        channels = _channels(inputs[0])
     if node.op in _PER_OUTPUT_CHANNEL:
         return Cost(_PER_OUTPUT_CHANNEL[node.op] * channels) if channels else None
     if node.op == "ReduceSum":
@@ -61,9 +69,13 @@ def _cost(node: Node, inputs: list[Tensor]) -> Cost | None:
 
 def _attention(node: Node, channels: int) -> Cost:
     """A multiply-add for each channel of the scores, and one for each of the result."""
-    both_branches = node.op == "LoopAttention"
-    unbounded = both_branches or node.window is None
-    return Cost(4 * channels * (node.window or 0), 4 * channels * unbounded)
+    parts = [Cost(4 * channels * node.window) if node.window else Cost(0, 4 * channels)]
+    if node.is_loop_attention:
+        parts.append(Cost((_GATING + _BLENDING) * channels, 4 * channels))
+    if node.op == "RotaryGroupAttention" or node.size("do_rotary"):
+        # Its input is the query, the key and the value, of which the first two turn.
+        parts.append(Cost(_ROTATING * (channels + _channels(node.inputs[0])) // 2))
+    return total(parts)
 
 
 def _product(node: Node, inputs: list[Tensor], matrices: list[Tensor]) -> Cost | None:
@@ -87,4 +99,5 @@ def _channels(tensor: Tensor) -> int:
     shape = tensor.shape or ()
     if sum(isinstance(size, str) for size in shape) != 2:  # the batch and the tokens
         return 0
-    return math.prod(size for size in shape if isinstance(size, int))
+    sizes = [size for size in shape if isinstance(size, int)]
+    return math.prod(sizes) if sizes else 0

@@ -12,6 +12,12 @@ class Box(NamedTuple):
     detail: str = ""
     frame: int | None = None
     """Its frame's place in the figure's."""
+    steps: tuple[str, ...] = ()
+    """What a fused node does, a line for each, under the detail."""
+
+    @property
+    def lines(self) -> list[str]:
+        return [line for line in (self.detail, *self.steps) if line]
 
 
 class Link(NamedTuple):

@@ -22,7 +22,7 @@ def dot(figure: Figure, captions: Sequence[str]) -> str:
     graph.node_attr.update(shape="box", style="rounded")
     for index, box in enumerate(figure.boxes):
         colour = _COLOURS.get(box.kind, "black")
-        graph.add_node(index, label=_label(box.title, box.detail), color=colour)
+        graph.add_node(index, label=_label(box.title, *box.lines), color=colour)
     for number, frame in enumerate(figure.frames):
         members = [index for index, box in enumerate(figure.boxes) if box.frame == number]
         graph.add_subgraph(members, f"cluster{number}", label=_label(frame.title, frame.detail))

@@ -9,6 +9,7 @@ import pygraphviz
 
 from lowering.tools.viewer.figure import Box, Figure
 
+BOX_LINE = 15
 _POINTS_PER_INCH = 72
 _TITLE_LETTER, _DETAIL_LETTER = 7.8, 5.9  # generous widths, as the reader's font is unknown
 _FRAME_MARGIN, _FRAME_GAP = 18, 14
@@ -75,11 +76,11 @@ def lay_out(figure: Figure) -> Layout:
 
 
 def _size(box: Box, roomy: bool) -> Point:
-    capitals = sum(map(str.isupper, box.title))
-    text = max((len(box.title) + 0.4 * capitals) * _TITLE_LETTER, len(box.detail) * _DETAIL_LETTER)
+    capitals, longest = sum(map(str.isupper, box.title)), max(map(len, box.lines), default=0)
+    text = max((len(box.title) + 0.4 * capitals) * _TITLE_LETTER, longest * _DETAIL_LETTER)
     if roomy:
         return text + 24, 48
-    return text + 16, 36 if box.detail else 24
+    return text + 16, (36 if box.detail else 24) + BOX_LINE * len(box.steps)
 
 
 def _graph(figure: Figure) -> Any:

@@ -9,6 +9,7 @@ from lowering.tools.viewer.subject import Subject
 
 EMBEDDING, HEAD, PROJECTIONS = "Embedding", "Head", "Query, key, value"
 OUTPUT, FEED_FORWARD, GATE, BLEND = "Output projection", "Feed-forward", "LoopGate", "GatedResidual"
+GATING, BLENDING = "g, for each token and head", "g · global + (1 − g) · local"
 
 # The first prefix that fits a weight's name decides.
 _PARTS = {
@@ -35,6 +36,10 @@ _ATTENTION_FIELDS = {"sliding_window", "windowed_blocks", "maximum_context", *_H
 
 def kind_of(node: Node) -> BoxKind:
     return "attention" if node.is_attention else "loop" if node.op in (GATE, BLEND) else "op"
+
+
+def reach(attention: Node) -> str:
+    return f"window of {attention.window}" if attention.window else "whole context"
 
 
 def module_part(weight: Tensor) -> str | None:
@@ -71,8 +76,8 @@ def describe(part: str, first: Node, subject: Subject) -> Box:
     details = {
         EMBEDDING: f"{spec.vocabulary_size} tokens × {spec.model_width}",
         PROJECTIONS: f"{heads} of {spec.width_per_head}, rotary",
-        GATE: "g, for each token and head",
-        BLEND: "g · global + (1 − g) · local",
+        GATE: GATING,
+        BLEND: BLENDING,
         OUTPUT: f"to {spec.model_width}, plus residual",
         FEED_FORWARD: f"SwiGLU of {spec.feed_forward_width}, plus residual",
         HEAD: f"{spec.vocabulary_size} logits{', tied' if spec.tied_embeddings else ''}",
@@ -80,7 +85,6 @@ def describe(part: str, first: Node, subject: Subject) -> Box:
     box, fields = Box(kind_of(first), part, details.get(part, "")), _FIELDS.get(part, set())
     if first.is_attention:
         later = bool(first.place and first.place.loop)
-        reach = f"window of {first.window}" if first.window else "whole context"
-        box = Box("attention", "Local attention" if later else "Attention", reach)
+        box = Box("attention", "Local attention" if later else "Attention", reach(first))
         fields = _ATTENTION_FIELDS | ({"loop_window"} if later and first.window else set())
     return Box("fault", box.title, "see the faults") if fields & subject.stand_ins else box

@@ -2,11 +2,11 @@
 
 # ruff: noqa: RUF001 - the pictures are set with real signs and dashes
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from lowering.spec import Spec
 from lowering.tools.viewer.figure import Box, Figure, Frame, Link, LinkKind
-from lowering.tools.viewer.parts import kind_of
+from lowering.tools.viewer.parts import BLENDING, GATING, kind_of, reach
 from lowering.tools.viewer.snapshot import Node, Place, Step, Tensor
 from lowering.tools.viewer.structure import block_of, by_place, name_in_block
 
@@ -17,7 +17,8 @@ Sheet = tuple[Figure, list[Node | Tensor]]
 def sheets(step: Step, spec: Spec) -> Iterator[tuple[Place | None, Sheet]]:
     """A sheet for each block of each later loop, or of the only one. None is the model's ends."""
     places = by_place(step)
-    yield None, _sheet([places[None]], (), spec.model_width)
+    casts = {node.outputs[0].name: node for node in step.nodes if node.casts_weight}
+    yield None, _sheet([places[None]], (), spec.model_width, casts)
     for loop in range(spec.loop_count > 1, spec.loop_count):
         loops = sorted({0, loop})
         later = "Loop 2" if spec.loop_count == 2 else "Later loop"
@@ -26,11 +27,17 @@ def sheets(step: Step, spec: Spec) -> Iterator[tuple[Place | None, Sheet]]:
             columns = [places[Place(shown, block)] for shown in loops]
             yield (
                 Place(loop, block),
-                _sheet(columns, frames if all(columns) else (), spec.model_width),
+                _sheet(columns, frames if all(columns) else (), spec.model_width, casts),
             )
 
 
-def _sheet(columns: list[list[Node]], frames: tuple[Frame, ...], model_width: int) -> Sheet:
+def _sheet(
+    columns: list[list[Node]],
+    frames: tuple[Frame, ...],
+    model_width: int,
+    casts: Mapping[str, Node],
+) -> Sheet:
+    """A weight's Cast, by its output's name in `casts`, is drawn with the weight at each reader."""
     boxes: list[Box] = []
     meanings: list[Node | Tensor] = []
     links: dict[Link, None] = {}
@@ -41,23 +48,38 @@ def _sheet(columns: list[list[Node]], frames: tuple[Frame, ...], model_width: in
         meanings.append(meaning)
         return len(boxes) - 1
 
+    def source(tensor: Tensor, reader: Node, frame: int | None) -> int | None:
+        """The box that gives the tensor. A weight that both loops read moves between them."""
+        cast = casts.get(tensor.name)
+        weight = source(cast.inputs[0], reader, frame) if cast else None
+        if tensor.name not in sources:
+            if cast and weight is not None:
+                sources[tensor.name] = add(_box(cast, frame), cast)
+                links[Link(weight, sources[tensor.name], "weight")] = None
+            elif box := _entry(tensor, reader, model_width):
+                sources[tensor.name] = add(box._replace(frame=frame), tensor)
+            else:
+                return None
+        found = sources[tensor.name]
+        if (cast or tensor.role == "weight") and boxes[found].frame != frame:
+            boxes[found] = boxes[found]._replace(frame=None)
+        return found
+
     for column, nodes in enumerate(columns):
         frame = column if frames else None
-        for node in nodes:
-            here = add(Box(kind_of(node), node.op, _detail(node), frame), node)
+        for node in (node for node in nodes if not node.casts_weight):
+            here = add(_box(node, frame), node)
             for tensor in node.inputs:
-                if tensor.name not in sources and (box := _entry(tensor, node, model_width)):
-                    sources[tensor.name] = add(box._replace(frame=frame), tensor)
-                if (tail := sources.get(tensor.name)) is None:
-                    continue
-                crosses = boxes[tail].frame != frame
-                if crosses and tensor.role == "weight":
-                    boxes[tail] = boxes[tail]._replace(frame=None)
-                links[Link(tail, here, _link_kind(tensor, crosses))] = None
+                if (tail := source(tensor, node, frame)) is not None:
+                    crosses = boxes[tail].frame != frame
+                    kind = "weight" if tensor.name in casts else _link_kind(tensor, crosses)
+                    links[Link(tail, here, kind)] = None
             for tensor in node.outputs:
                 if tensor.is_block_output or tensor.name == "logits":
                     title = "output" if node.place else tensor.name
-                    links[Link(here, add(Box("port", title, "", frame), tensor))] = None
+                    links[Link(here, port := add(Box("port", title, "", frame), tensor))] = None
+                    if not node.place:  # a target may go on working on the embedding's output
+                        sources[tensor.name] = port
                 elif tensor.name:
                     sources[tensor.name] = here
     shared = tuple(index for index, box in enumerate(boxes) if frames and box.frame is None)
@@ -76,7 +98,7 @@ def _entry(tensor: Tensor, reader: Node, model_width: int) -> Box | None:
     if tensor.role == "weight":
         shape = " × ".join(map(str, tensor.shape or ()))
         # A target may fuse the next block's first norm into this block's last sum.
-        ahead = reader.place and block_of(tensor) == reader.place.block + 1
+        ahead = reader.place and block_of(tensor) not in (None, reader.place.block)
         title = f"next {name_in_block(tensor)}" if ahead else name_in_block(tensor)
         return Box("weight", title, f"{tensor.dtype}  {shape}")
     if tensor.role == "input":
@@ -88,8 +110,17 @@ def _entry(tensor: Tensor, reader: Node, model_width: int) -> Box | None:
     return None
 
 
+def _box(node: Node, frame: int | None) -> Box:
+    if not node.is_loop_attention:
+        return Box(kind_of(node), node.op, _detail(node), frame)
+    steps = f"local attention: {reach(node)}", f"gate: {GATING}", f"blend: {BLENDING}"
+    return Box("loop", node.op, "global attention: loop 1's cache", frame, steps)
+
+
 def _detail(node: Node) -> str:
     if node.is_attention and node.domain:
-        return f"window of {node.window}" if node.window else "whole context"
+        return reach(node)
+    if node.op == "Cast" and node.outputs[0].dtype != "?":
+        return f"to {node.outputs[0].dtype}"
     shape = node.outputs[0].shape or ()
     return " × ".join([str(size) for size in shape if isinstance(size, int)])

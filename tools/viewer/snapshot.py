@@ -42,6 +42,8 @@ class Node(NamedTuple):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     attributes: tuple[tuple[str, Attribute], ...]
+    context: int | None = None
+    """The model's, where the graph records it."""
 
     @property
     def weights(self) -> list[Tensor]:
@@ -53,7 +55,17 @@ class Node(NamedTuple):
 
     @property
     def window(self) -> int | None:
-        return self.size("window", "local_window_size")
+        """None if it sees the whole context, as it does through a window that long."""
+        window = self.size("window", "local_window_size")
+        return None if window == self.context else window
+
+    @property
+    def is_loop_attention(self) -> bool:
+        return self.op == "LoopAttention"
+
+    @property
+    def casts_weight(self) -> bool:
+        return self.op == "Cast" and bool(self.weights)
 
     def size(self, *names: str) -> int | None:
         """The first of these attributes that is a positive whole number."""
@@ -78,6 +90,7 @@ def snapshot(model: ir.Model, name: str, summary: str) -> Step:
             tensors[value] = _tensor(value)
         return tensors[value]
 
+    context = model.graph.metadata_props.get("maximum_context", "")
     nodes = (
         Node(
             node.name or f"maker of {node.outputs[0].name}",
@@ -87,6 +100,7 @@ def snapshot(model: ir.Model, name: str, summary: str) -> Step:
             tuple(map(tensor, node.inputs)),
             tuple(map(tensor, node.outputs)),
             tuple([(key, _attribute(given)) for key, given in node.attributes.items()]),
+            int(context) if context.isdecimal() else None,
         )
         for node in model.graph
     )

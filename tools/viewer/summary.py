@@ -16,7 +16,9 @@ def facts(subject: Subject) -> dict[str, str]:
     }
     if subject.stand_ins:
         return known
+    outputs = (tensor for node in lowered.nodes if node.place for tensor in node.outputs)
     return known | {
+        "activations": next((tensor.dtype for tensor in outputs if tensor.is_block_output), "?"),
         "context": f"{spec.maximum_context:,}",
         "parameters": count(spec.parameter_count()),
         "weights": size_of(weights_of(lowered.nodes)),

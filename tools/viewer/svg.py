@@ -7,7 +7,7 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from lowering.tools.viewer.figure import Box, Figure, Frame
-from lowering.tools.viewer.layout import Rectangle, Route, lay_out
+from lowering.tools.viewer.layout import BOX_LINE, Rectangle, Route, lay_out
 from lowering.tools.viewer.wording import printable
 
 _MARGIN, _LINE, _LETTER, _NARROWEST = 32, 19, 6.6, 760
@@ -96,9 +96,10 @@ def _link(group: Element, route: Route) -> None:
 def _box(group: Element, box: Box, area: Rectangle) -> None:
     _rectangle(group, area, "shape", area.height / 2 if box.kind == "port" else 7)
     x, y = area.x + area.width / 2, area.y + area.height / 2
-    _text(group, box.title, "title", x, y - 7 if box.detail else y)
-    if box.detail:
-        _text(group, box.detail, "detail", x, y + 8)
+    top = y - BOX_LINE * len(box.lines) // 2
+    _text(group, box.title, "title", x, top)
+    for number, line in enumerate(box.lines, 1):
+        _text(group, line, "detail", x, top + number * BOX_LINE)
 
 
 def _rectangle(parent: Element, area: Rectangle, style: str, radius: float) -> None:

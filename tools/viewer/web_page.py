@@ -68,7 +68,7 @@ def _data(subject: Subject) -> dict[str, Any]:
         return [node.name, node.op, node.domain, node.place, inputs, outputs, node.attributes, cost]
 
     overview, opens = architecture(subject)
-    own_ops = TARGETS[subject.target].own_ops
+    target = TARGETS[subject.target]
     return {
         "facts": facts(subject),
         "loopCount": subject.spec.loop_count,
@@ -83,11 +83,12 @@ def _data(subject: Subject) -> dict[str, Any]:
         "tensors": list(tensors),
         "figures": list(map(embedded_svg, figures)),
         "ownDomain": DOMAIN,
+        "kernelProvider": target.provider if target.own_ops else None,
         "ownOps": {
             name: {
                 "summary": (op.body.__doc__ or "").partition("\n")[0],
                 "inputs": list(inspect.signature(op.body).parameters),
-                "kernels": sorted(op.kernels) if own_ops else [],
+                "kernels": sorted(op.kernels),
             }
             for name, op in OPS.items()
         },

@@ -39,3 +39,23 @@ def test_an_unknown_op_is_counted_only_if_it_reads_a_matrix():
     codes = Tensor("layer.weight", "weight", "uint8", (5, 4), 20)
     nodes = [Node("n", "Novel", "other", None, inputs, (y,), ()) for inputs in ((x, codes), (x,))]
     assert costs(nodes) == [Cost(2 * 5 * 8), None]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"loop_window_size": 256},
+        {"model_type": "llama", "loop_num": 1, "loop_window_size": None},
+    ],
+    ids=["looped", "a window as long as the context", "dense"],
+)
+def test_cuda_blocks_cost_what_the_cpu_targets_do(config, tmp_path, changes):
+    def blocks(step):
+        pairs = zip(step.nodes, costs(step.nodes), strict=True)
+        return total(cost for node, cost in pairs if node.place or "Norm" in node.op)
+
+    source = config(**changes)
+    folder = lowering.export(source, tmp_path / "export", "cuda", random_weights=0)
+    *_, replayed, written = open_subject(str(folder)).steps
+    assert blocks(replayed) == blocks(written) == blocks(open_subject(source).steps[-1])

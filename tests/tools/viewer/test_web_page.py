@@ -86,6 +86,29 @@ def test_no_kernel_of_ours_runs_on_the_standard_target(show, config):
     assert facts(page)["our kernel"].startswith("no")
 
 
+def test_a_kernel_counts_only_on_the_targets_own_provider(show, config):
+    page = show(config(), target="cuda")
+    assert facts(page)["activations"] == "bfloat16"
+    shown = {}
+    for op in ("LoopAttention", "SwiGLU"):
+        find(page, op)
+        shown[op] = facts(page)["our kernel"], facts(page)["kernels exist for"]
+    assert shown == {"LoopAttention": ("yes, on cuda", "cuda"), "SwiGLU": ("no, its body", "cpu")}
+
+
+def test_each_cuda_pass_opens_on_the_nodes_that_it_adds(show, config):
+    page, added = show(config(), target="cuda"), {}
+    box(page, "Feed-forward").click()
+    for step in ("move_padding", "fuse_loop_attention", "narrow_activations"):
+        page.get_by_role("button", name=step).click()
+        added[step] = set(titles(page, "#after .box.added"))
+    assert added == {
+        "move_padding": {"PlaceTokens", "Add"},
+        "fuse_loop_attention": {"LoopAttention"},
+        "narrow_activations": {"Cast"},
+    }
+
+
 def test_blocks_that_share_a_picture_keep_their_own_attributes(show, config):
     page = show(config(num_hidden_layers=5))
     margins = []
@@ -112,9 +135,10 @@ def test_a_fusion_shows_the_arithmetic_beside_the_op_it_becomes(show, config, st
     assert page.inner_text("#panel h2") == "Mul"
 
 
-def test_the_arrow_keys_go_through_every_pass(show, config):
-    page, seen = show(config(loop_num=3)), []
-    names = [step.name for step in open_subject(config(loop_num=3)).steps]
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_the_arrow_keys_go_through_every_pass(show, config, target):
+    page, seen = show(config(loop_num=3), target=target), []
+    names = [step.name for step in open_subject(config(loop_num=3), target).steps]
     for _ in names:
         page.keyboard.press("ArrowRight")
         seen.append(page.inner_text("#steps [aria-current=true]").splitlines()[0])

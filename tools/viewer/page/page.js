@@ -93,10 +93,13 @@ function choose(target, pane) {
   go({ sheet: sheetOf(opens[box]), step: lastStep, compare: false });
 }
 
-/** Stays on the open sheet if the pass touched it, and otherwise goes to one that it did. */
+/** Stays on the open sheet if the pass touched it, and otherwise goes to one that it did.
+ *  Nodes that only changed count if none came or went, as they mostly just read the new ones. */
 function showPass(step) {
   if (step < 0 || step > lastStep) return;
-  const touched = Object.values(changes[step] ?? {}).flat().map((node) => sheetOf(node.place));
+  const { added = [], removed = [], changed = [] } = changes[step] ?? {};
+  const exchanged = [...removed, ...added];
+  const touched = (exchanged.length ? exchanged : changed).map((node) => sheetOf(node.place));
   const open = state.sheet ?? sheetOf([0, 0]);
   const stays = !touched.length || touched.includes(open);
   go({ step, compare: true, sheet: stays ? open : (touched.find((s) => s !== "ends") ?? "ends") });

@@ -38,9 +38,14 @@ function operations(members) {
   return (costs.length < members.length ? "at least " : "") + terms.filter(Boolean).join(" + ");
 }
 
-function kernel(node) {
-  if (!node.own) return "no, a stock op";
-  return node.own.kernels.length ? `yes (${node.own.kernels.join(", ")})` : "no, its body";
+/** Whether this target runs a kernel of ours, and then every provider that has one. */
+function kernelFacts(node) {
+  if (!node.own) return [["our kernel", "no, a stock op"]];
+  const { kernels } = node.own;
+  return [
+    ["our kernel", kernels.includes(data.kernelProvider) ? `yes, on ${data.kernelProvider}` : "no, its body"],
+    ["kernels exist for", kernels.join(", ") || "no provider"],
+  ];
 }
 
 function modelPanel() {
@@ -95,7 +100,7 @@ function nodePanel(node, inspect) {
     element("small", {}, node.name),
     element("p", {}, node.own?.summary ?? ""),
     table([
-      ["our kernel", kernel(node)],
+      ...kernelFacts(node),
       ["weight bytes", weightBytes([node])],
       ["operations per token", operations([node])],
     ]),
