@@ -19,16 +19,30 @@ def StockLinear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def BlockLinear(
-    x: Tensor, codes: Tensor, scales: Tensor, inputs: int, outputs: int, bits: int, group: int
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    inputs: int,
+    outputs: int,
+    bits: int,
+    group: int,
+    accuracy: int,
 ) -> Tensor:
-    """Without offsets. Accuracy level 4 rounds x to bytes in each group."""
+    """Without offsets. An accuracy level of 4 rounds x to bytes in each group, and 0 leaves it."""
     return microsoft.MatMulNBits(
-        x, codes, scales, K=inputs, N=outputs, bits=bits, block_size=group, accuracy_level=4
+        x, codes, scales, K=inputs, N=outputs, bits=bits, block_size=group, accuracy_level=accuracy
     )
 
 
 def _block_linear_rule(
-    x: Type, codes: Type, scales: Type, inputs: int, outputs: int, bits: int, group: int
+    x: Type,
+    codes: Type,
+    scales: Type,
+    inputs: int,
+    outputs: int,
+    bits: int,
+    group: int,
+    accuracy: int,
 ) -> Type:
     require(x.width == inputs and scales.shape == (outputs, inputs // group), "a scale a group")
     require(codes.shape == (*scales.shape, group * bits // 8), "codes that fill the groups")
@@ -43,6 +57,7 @@ def _block_linear_sample(random: Generator) -> Case:
         "outputs": outputs,
         "bits": block_bits(layout),
         "group": layout.group,
+        "accuracy": 4,
     }
     return Case([activations(random, inputs), *to_blocks(rows)[:2]], sizes)
 

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from lowering.ops.standard import type_of
-from lowering.passes.editing import infer_types, insert_after, insert_before, producer_of, weight_of
+from lowering.passes.editing import infer_types, insert_after, insert_before, weight_of
 from lowering.passes.encode_weights import matrices
 
 
@@ -23,20 +23,25 @@ def narrow_activations(model: ir.Model, dtype: ir.DataType) -> None:
         for index, value in enumerate(node.inputs):
             assert value is not None
             if type_of(value).dtype.is_floating_point() and value.dtype != dtype:
-                if value not in narrowed:
-                    (narrowed[value],) = insert_before(node, "Cast", value, to=dtype).outputs
+                narrowed[value] = narrowed.get(value) or _cast(value, dtype, node)
                 node.replace_input_with(index, narrowed[value])
         infer_types(node)
 
     narrow = graph.outputs[0]
-    (logits,) = insert_after(producer_of(narrow), "Cast", narrow, to=ir.DataType.FLOAT).outputs
-    graph.outputs[0] = logits
+    graph.outputs[0] = logits = _cast(narrow, ir.DataType.FLOAT, graph[-1])
     narrow.name, logits.name = "narrow_logits", narrow.name
 
 
 def activation_type(graph: ir.Graph) -> ir.DataType:
     """The type that a graph's blocks compute in."""
     return type_of(ir.convenience.create_value_mapping(graph)["loops.0.blocks.0.output"]).dtype
+
+
+def _cast(value: ir.Value, to: ir.DataType, reader: ir.Node) -> ir.Value:
+    """Beside the node that makes the value, or for a weight, the one that reads it."""
+    if producer := value.producer():
+        return insert_after(producer, "Cast", value, to=to).outputs[0]
+    return insert_before(reader, "Cast", value, to=to).outputs[0]
 
 
 def _reads_activations(node: ir.Node) -> bool:

@@ -51,7 +51,7 @@ def split_blocks(model: ir.Model, stock_ops: bool, narrow: bool) -> None:
         else:
             zeros = np.zeros((weight.shape[0], 1), FLOAT32)
             offsets = shared_constant(graph, f"zeros[{len(zeros)}]", zeros)
-        _redirect_readers(layout, stock_ops, codes, scales, offsets)
+        _redirect_readers(layout, stock_ops, narrow, codes, scales, offsets)
 
         delayed += [scales, offsets]
         for value in [codes, *(delayed.popleft() for _ in range(len(delayed) - _DELAY))]:
@@ -61,10 +61,17 @@ def split_blocks(model: ir.Model, stock_ops: bool, narrow: bool) -> None:
 
 
 def _redirect_readers(
-    layout: Layout, stock_ops: bool, codes: ir.Value, scales: ir.Value, offsets: ir.Value
+    layout: Layout,
+    stock_ops: bool,
+    narrow: bool,
+    codes: ir.Value,
+    scales: ir.Value,
+    offsets: ir.Value,
 ) -> None:
     bits, (outputs, groups) = block_bits(layout), map(int, type_of(scales).shape)
     sizes = {"inputs": groups * layout.group, "outputs": outputs, "group": layout.group}
+    # Only the CPU provider heeds it. At 4 it gives wrong sums where it widens float16 scales.
+    sizes["accuracy"] = 0 if narrow else 4
     unpacked = None
     for node in codes.consumers():
         x = node.inputs[0]

@@ -17,6 +17,7 @@ target_compile_options(lowering_emulated PRIVATE
 if(SANITIZE)
   # The sanitizer cannot follow the threads' stacks, so it watches only tensors and shared memory.
   target_compile_options(lowering_emulated PRIVATE
-    -O1 -fsanitize=address,undefined -fno-sanitize-recover=all --param=asan-stack=0)
+    -fsanitize=address,undefined -fno-sanitize-recover=all --param=asan-stack=0)
+  set_source_files_properties(device.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
   target_link_options(lowering_emulated PRIVATE -fsanitize=address,undefined)
 endif()

@@ -23,7 +23,7 @@ enum class State { kReady, kWaitsForWarp, kWaitsForBlock, kDone };
 
 struct Copy {
   void* to;
-  char bytes[16];
+  Bytes bytes;
 };
 
 struct Thread {
@@ -125,10 +125,16 @@ void run_grid(unsigned blocks, unsigned count, int shared_bytes, std::function<v
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(count);
 }
 
+void defer_copy(void* to, Bytes bytes) {
+  checked_row(to);
+  threads[threadIdx.x].copy_groups.back().push_back({to, bytes});
+  std::memset(to, 0xff, 16);
+}
+
 void wait_for_copies(size_t pending) {
   auto& groups = threads[threadIdx.x].copy_groups;
   for (; groups.size() > pending + 1; groups.pop_front()) {
-    for (const Copy& copy : groups.front()) std::memcpy(copy.to, copy.bytes, 16);
+    for (const Copy& copy : groups.front()) std::memcpy(copy.to, &copy.bytes, 16);
   }
 }
 
@@ -149,14 +155,6 @@ Place threadIdx, blockIdx;
 void __syncthreads() { pause(State::kWaitsForBlock); }
 
 void* shared_memory() { return shared.data(); }
-
-void start_copy(void* to, const void* from, bool wanted) {
-  require(reinterpret_cast<uintptr_t>(from) % 16 == 0, "a copy from 16 aligned bytes");
-  Copy& copy = threads[threadIdx.x].copy_groups.back().emplace_back(Copy{to, {}});
-  if (wanted) std::memcpy(copy.bytes, from, 16);
-  checked_row(to);
-  std::memset(to, 0xff, 16);
-}
 
 void close_copy_group() { threads[threadIdx.x].copy_groups.emplace_back(); }
 

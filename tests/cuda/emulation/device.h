@@ -20,16 +20,24 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
+// Sanitizers are for the kernels. On the emulation's own arithmetic they would only cost time.
+#define LOWERING_UNWATCHED __attribute__((no_sanitize("address", "undefined")))
+
 namespace emulation {
 
 struct Place {
   unsigned x;
 };
 
+struct alignas(16) Bytes {
+  uint64_t halves[2];
+};
+
 // Each lane leaves its words. When all have, `combine` turns them in place into the lanes' results.
 using Words = uint32_t[10];
 void with_warp(Words& words, void (*combine)(Words* lanes));
 void run_grid(unsigned blocks, unsigned threads, int shared_bytes, std::function<void()> kernel);
+void defer_copy(void* to, Bytes bytes);
 void wait_for_copies(size_t pending);
 const void* checked_row(const void* row);
 
@@ -59,9 +67,13 @@ struct BFloat16 {
 
 void __syncthreads();
 void* shared_memory();
-void start_copy(void* to, const void* from, bool wanted);
 void close_copy_group();
 int multiprocessor_count();
+
+inline void start_copy(void* to, const void* from, bool wanted) {
+  emulation::defer_copy(to,
+                        wanted ? *static_cast<const emulation::Bytes*>(from) : emulation::Bytes{});
+}
 
 template <int kPending>
 void wait_for_copies() {
@@ -70,7 +82,7 @@ void wait_for_copies() {
 
 inline float __shfl_sync(unsigned, float value, int source) {
   emulation::Words words = {0, std::bit_cast<uint32_t>(value), static_cast<uint32_t>(source) % 32};
-  emulation::with_warp(words, [](emulation::Words* lanes) {
+  emulation::with_warp(words, [](emulation::Words* lanes) LOWERING_UNWATCHED {
     for (int lane = 0; lane < 32; ++lane) lanes[lane][0] = lanes[lanes[lane][2]][1];
   });
   return std::bit_cast<float>(words[0]);
@@ -84,7 +96,7 @@ template <bool kTransposed>
 void load_matrices(uint32_t (&m)[4], const void* row) {
   emulation::Words words;
   std::memcpy(words, emulation::checked_row(row), 16);
-  emulation::with_warp(words, [](emulation::Words* lanes) {
+  emulation::with_warp(words, [](emulation::Words* lanes) LOWERING_UNWATCHED {
     uint16_t matrices[4][8][8];
     for (int lane = 0; lane < 32; ++lane)
       std::memcpy(matrices[lane / 8][lane % 8], lanes[lane], 16);
@@ -102,7 +114,7 @@ void load_matrices(uint32_t (&m)[4], const void* row) {
 template <class T>
 void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulation::Words words = {0, 0, 0, 0, a[0], a[1], a[2], a[3], b0, b1};
-  emulation::with_warp(words, [](emulation::Words* lanes) {
+  emulation::with_warp(words, [](emulation::Words* lanes) LOWERING_UNWATCHED {
     float left[16][16], right[16][8], product[16][8] = {};
     for (int lane = 0; lane < 32; ++lane) {
       T held[12];

@@ -21,6 +21,7 @@ FEATURES = {
         "loop_window": None,
     },
     "odd sizes": {"model_width": 50, "head_width": 10, "feed_forward_bias": True},
+    "feed-forward biases": {"feed_forward_bias": True},
     "three loops": {"loop_count": 3, "loop_window": 1, "rope_scaling": YarnScaling(4.0, 32)},
     "no room for steps": {"maximum_context": 9, "attention_output_bias": True},
 }
