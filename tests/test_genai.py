@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import emulation
 import numpy as np
 import onnxruntime_genai as genai
 import pytest
@@ -14,7 +15,19 @@ from lowering.ops.library import library_path
 from lowering.tools.benchmarks.accuracy import mean_kl
 
 LOOP_SMALL = PARITY / "loop-small"
-both_targets = pytest.mark.parametrize("target", ["cpu", "ort"])
+
+
+@pytest.fixture(params=["cpu", "ort", "cuda"])
+def looped(request, exported, tmp_path):
+    """The `cuda` export runs on the CPU provider, with the emulated kernels as its library."""
+    folder = exported(LOOP_SMALL, request.param)
+    if request.param == "cuda":
+        folder = shutil.copytree(folder, tmp_path / "copy")
+        config = json.loads((folder / "genai_config.json").read_text())
+        library = shutil.copy(emulation.library(), folder / "emulated.so")
+        config["model"]["decoder"]["session_options"] = {"custom_ops_library": library.name}
+        (folder / "genai_config.json").write_text(json.dumps(config))
+    return folder
 
 
 def generator(folder, **search):
@@ -31,18 +44,15 @@ def assert_parity(folder):
         np.testing.assert_allclose(running.get_logits()[0, 0], logits[0, end - 1], atol=1e-3)
 
 
-@both_targets
-def test_a_looped_model_gives_its_logits(exported, target):
-    assert_parity(exported(LOOP_SMALL, target))
+def test_a_looped_model_gives_its_logits(looped):
+    assert_parity(looped)
 
 
-@both_targets
-def test_each_row_of_a_right_padded_batch_equals_its_solo_run(exported, target):
-    folder = exported(LOOP_SMALL, target)
+def test_each_row_of_a_right_padded_batch_equals_its_solo_run(looped):
     prompts = [list(range(1, 31)), list(range(40, 52))]
-    running = generator(folder, batch_size=2)
+    running = generator(looped, batch_size=2)
     running.append_tokens(np.int32([prompts[0], prompts[1] + [0] * 18]))
-    session = lowering.Session(folder)
+    session = lowering.Session(looped)
     for _ in range(30):
         wanted = [session.logits([prompt])[0, -1] for prompt in prompts]
         np.testing.assert_allclose(running.get_logits()[:, 0], wanted, atol=1e-3)
@@ -51,7 +61,7 @@ def test_each_row_of_a_right_padded_batch_equals_its_solo_run(exported, target):
             prompt.append(token)
 
 
-@both_targets
+@pytest.mark.parametrize("target", ["cpu", "ort"])
 def test_a_real_model_gives_the_logits_that_it_gives_in_a_session(exported, smol, target):
     folder = exported(smol, target)
     session, running = lowering.Session(folder), generator(folder, max_length=128)
