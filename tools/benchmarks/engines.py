@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lowering.tools.benchmarks.measuring import Engine, OurEngine, Timing, peak_memory, time_run
+from lowering.tools.benchmarks.measuring import Engine, OurEngine, Timing, time_run
+from lowering.tools.benchmarks.memory import peak_memory
 
 STEPS, THREADS = 32, 2
 _LOWEST_VOCABULARY = 1000  # timing does not depend on the ids, so these suit every model

@@ -1,7 +1,5 @@
 """Timing one engine on a prompt and the steps after it."""
 
-import resource
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,12 +71,3 @@ def peers(results: Mapping[str, Rates]) -> dict[str, Rates]:
 def best_peer(results: Mapping[str, Rates], measure: str) -> tuple[str, float]:
     rates = {name: peer[measure] for name, peer in peers(results).items()}
     return max(rates.items(), key=lambda entry: entry[1])
-
-
-def peak_memory() -> int:
-    """This process's highest resident size in bytes, mapped weights included."""
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # There, getrusage would count the parent's memory too.
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])

@@ -1,7 +1,6 @@
 """A training step beside transformers: `python -m lowering.tools.benchmarks.training`."""
 
 import multiprocessing
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +13,7 @@ import typer
 from numpy.typing import NDArray
 
 import lowering
+from lowering.tools.benchmarks.memory import peak_memory
 
 Step = Callable[[], float]
 _LEARNING_RATE = 1e-5
@@ -65,9 +65,7 @@ def _measure(engine: str, source: str, tokens: int, threads: int, steps: int) ->
         loss = step()
         timings.append((time.perf_counter() - start, time.process_time() - processor_start))
     seconds, processor_seconds = map(median, zip(*timings, strict=True))
-    # measuring.peak_memory would load onnxruntime, and count it against transformers.
-    peak_kibibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return Round(seconds, processor_seconds, peak_kibibytes * 1024 / 1e6, loss)
+    return Round(seconds, processor_seconds, peak_memory() / 1e6, loss)
 
 
 def main(

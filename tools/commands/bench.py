@@ -29,7 +29,8 @@ def bench(
     threads: Threads = None,
 ) -> None:
     """Measure time to first token, tokens a second and peak memory."""
-    from lowering.tools.benchmarks.measuring import OurEngine, peak_memory, time_run
+    from lowering.tools.benchmarks.measuring import OurEngine, time_run
+    from lowering.tools.benchmarks.memory import peak_memory
 
     start = perf_counter()
     engine = OurEngine(folder, threads, provider, batch)
