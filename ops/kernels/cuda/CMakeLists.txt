@@ -17,7 +17,6 @@ add_library(lowering_cuda MODULE attention.cu loop.cu tokens.cu memory.cu ops.cc
 set_target_properties(lowering_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(lowering_cuda PRIVATE .)
 # By hand, as CMake knows nvcc's option for C++20 only from 3.25.2.
-target_compile_options(lowering_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--threads=2;-Xptxas=-warn-spills,-warn-lmem-usage>")
+target_compile_options(lowering_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--threads=2>")
 target_link_libraries(lowering_cuda PRIVATE registration)
 install(TARGETS lowering_cuda LIBRARY DESTINATION lowering/ops)

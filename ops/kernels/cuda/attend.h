@@ -49,17 +49,32 @@ struct Share {
     return length - problem.queries + (first_row + row) / static_cast<int>(problem.group);
   }
 
+  // A thread copies one chunk of channels, from every kRowsAtOnce-th row of a tile.
+  static constexpr int kChunks = Shape::kWidth / Shape::kChunk, kRowsAtOnce = kThreads / kChunks;
+  __device__ static int copied_row() { return threadIdx.x / kChunks; }
+  __device__ static int copied_channel() { return threadIdx.x % kChunks * Shape::kChunk; }
+
   // Starts to copy `kCount` rows, with zeros for those from `wanted` on and for spare channels.
+  // A prompt has few such copies, and no registers to spare for unrolling them.
   template <int kCount, class Source>
   __device__ __forceinline__ void copy_rows(T* to, int wanted, Source source) const {
-    constexpr int kChunks = Shape::kWidth / Shape::kChunk, kRowsAtOnce = kThreads / kChunks;
-    const int channel = threadIdx.x % kChunks * Shape::kChunk;
-#pragma unroll
+    const int channel = copied_channel();
+#pragma unroll(Shape::kFragments == 1 ? kCount : 1)
     for (int done = 0; done < kCount; done += kRowsAtOnce) {
-      const int row = done + threadIdx.x / kChunks;
+      const int row = done + copied_row();
       const bool real = row < wanted && channel < problem.head_width;
-      start_copy(to + row * Shape::kPitch + channel, real ? source(row) + channel : problem.query,
-                 real);
+      const void* from = source(row) + channel;
+      start_copy(to + row * Shape::kPitch + channel, real ? from : problem.query, real);
+    }
+  }
+
+  // Most tiles lie in one piece, where every address is a constant past the first.
+  __device__ __forceinline__ static void copy_whole_tile(T* to, const T* from) {
+    to += copied_row() * Shape::kPitch + copied_channel();
+    from += copied_row() * Shape::kWidth + copied_channel();
+#pragma unroll
+    for (int done = 0; done < kTileKeys; done += kRowsAtOnce) {
+      start_copy(to + done * Shape::kPitch, from + done * Shape::kWidth, true);
     }
   }
 
@@ -73,26 +88,31 @@ struct Share {
     });
   }
 
+  __device__ __forceinline__ void copy_tile(T* to, int first, bool of_values) const {
+    const int width = problem.head_width, first_slot = first < slots ? first : first % slots;
+    const void* keys = own ? problem.keys : problem.first_keys;
+    const void* values = own ? problem.values : problem.first_values;
+    const T* cache = static_cast<const T*>(of_values ? values : keys) + Index{head} * slots * width;
+    if (kTileKeys <= min(min(cached, end) - first, slots - first_slot) && width == Shape::kWidth) {
+      return copy_whole_tile(to, cache + Index{first_slot} * width);
+    }
+
+    const int fresh_pitch = problem.heads * width;
+    const T* fresh = static_cast<const T*>(of_values ? problem.new_values : problem.new_keys) +
+                     (sequence() * problem.appended * fresh_pitch + head_in_sequence() * width);
+    copy_rows<kTileKeys>(to, end - first, [&](int row) {
+      // The cached keys in reach are fewer than the slots, so they wrap at most once.
+      const int slot = first_slot + row - (first_slot + row >= slots ? slots : 0);
+      const bool old = first + row < cached;
+      return (old ? cache : fresh) +
+             Index{old ? slot : first + row - cached} * (old ? width : fresh_pitch);
+    });
+  }
+
   // Even stages are a tile's keys, and odd ones its values.
   __device__ __forceinline__ void copy_stage(T* buffers, int stage) const {
-    const int first = begin + stage / 2 * kTileKeys, width = problem.head_width;
-    if (first < end) {
-      const void* keys = own ? problem.keys : problem.first_keys;
-      const void* values = own ? problem.values : problem.first_values;
-      const T* cache =
-          static_cast<const T*>(stage % 2 ? values : keys) + Index{head} * slots * width;
-      const T* fresh = static_cast<const T*>(stage % 2 ? problem.new_values : problem.new_keys);
-      const Index fresh_pitch = problem.heads * width;
-      const Index fresh_at = (sequence() * problem.appended + first - cached) * fresh_pitch +
-                             head_in_sequence() * width;
-      const int first_slot = first % slots;
-      copy_rows<kTileKeys>(buffer_of(buffers, stage), end - first, [&](int row) {
-        // The cached keys in reach are fewer than the slots, so they wrap at most once.
-        const int slot = first_slot + row - (first_slot + row >= slots ? slots : 0);
-        return first + row < cached ? cache + Index{slot} * width
-                                    : fresh + (fresh_at + row * fresh_pitch);
-      });
-    }
+    const int first = begin + stage / 2 * kTileKeys;
+    if (first < end) copy_tile(buffer_of(buffers, stage), first, stage % 2);
     close_copy_group();
   }
 

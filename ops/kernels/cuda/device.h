@@ -126,7 +126,10 @@ const char* queue(void (*kernel)(Parameters...), unsigned blocks, unsigned threa
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
   config.attrs = &overlap;
-  config.numAttrs = early && device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+  // Code that was compiled for an older GPU would not wait, even on a newer one.
+  cudaFuncAttributes compiled{};
+  config.numAttrs =
+      early && cudaFuncGetAttributes(&compiled, kernel) == cudaSuccess && compiled.ptxVersion >= 90;
   return message_of(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

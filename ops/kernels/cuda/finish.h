@@ -6,26 +6,33 @@
 
 namespace lowering::cuda {
 
-// Zeros for a row that saw no key.
-__device__ inline Four merged(const Four* partials, int parts, int fours) {
+// Both branches' results, blended. A branch that saw no key gives zeros.
+__device__ inline Four merged(const Four* partials, const Plan& plan, int fours, float gate) {
   const int lane = threadIdx.x % kWarp, pitch = fours + 1;
-  const Four mine = lane < parts ? partials[lane * pitch + fours] : Four{-INFINITY, 0};
-  const float weight = exp2f(mine[kLargest] - origin(largest_over(kWarp, mine[kLargest])));
-  const float total = sum_over(kWarp, weight * mine[kTotal]);
-  const float share = total == 0 ? 0 : weight / total;
+  // Each half of the warp weighs the parts of one branch.
+  const bool own = lane >= kMostParts;
+  const int part = lane % kMostParts + (own ? plan.first_parts : 0);
+  const bool real = part < (own ? plan.parts() : plan.first_parts);
+  const Four mine = real ? partials[part * pitch + fours] : Four{-INFINITY, 0};
+  const float weight = exp2f(mine[kLargest] - origin(largest_over(kMostParts, mine[kLargest])));
+  const float total = sum_over(kMostParts, weight * mine[kTotal]);
+  const float share = total == 0 ? 0 : (own ? 1 - gate : gate) * weight / total;
 
-  // Loads go out together, since each one's latency would otherwise be most of a short step.
-  constexpr int kAtOnce = 8;
+  // With a short window the loads all go out together. Their latency is much of a step's time.
+  constexpr int kAtOnce = kMostParts + 1;
   Four sum = {};
-  for (int first = 0; first < parts; first += kAtOnce) {
+  for (int first = 0; first < plan.parts(); first += kAtOnce) {
     Four loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      loaded[i] = first + i < parts && lane < fours ? partials[(first + i) * pitch + lane] : Four{};
+      const bool wanted = first + i < plan.parts() && lane < fours;
+      loaded[i] = wanted ? partials[(first + i) * pitch + lane] : Four{};
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      add_scaled(sum, __shfl_sync(kAllLanes, share, first + i), loaded[i]);
+      const int holder =
+          first + i + (first + i < plan.first_parts ? 0 : kMostParts - plan.first_parts);
+      add_scaled(sum, __shfl_sync(kAllLanes, share, holder), loaded[i]);
     }
   }
   return sum;
@@ -58,11 +65,10 @@ __device__ void blend(const Problem& problem, const Plan& plan, Index row) {
   const float gate = plan.first_parts ? gate_of<T>(problem, row) : 0;
 
   wait_for_previous_kernel();
-  const Four global = merged(partials, plan.first_parts, fours);
-  const Four local = merged(partials + plan.first_parts * (fours + 1), plan.own_parts, fours);
+  const Four sum = merged(partials, plan, fours, gate);
   Vector<T, 4> mixed;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) mixed.set(i, gate * global[i] + (1 - gate) * local[i]);
+  for (int i = 0; i < 4; ++i) mixed.set(i, sum[i]);
   if (lane < fours) static_cast<Vector<T, 4>*>(problem.output)[row * fours + lane] = mixed;
 }
 

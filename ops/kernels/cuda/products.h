@@ -14,8 +14,8 @@ template <class Shape>
 using Sums = float[Shape::kFragments][Shape::kWidth / 8][4];
 
 template <class Shape, class T>
-  requires(sizeof(T) == 2)
-__device__ __forceinline__ void add_scores(Scores<Shape>& scores, const T* queries, const T* keys) {
+requires(sizeof(T) == 2) __device__ __forceinline__
+    void add_scores(Scores<Shape>& scores, const T* queries, const T* keys) {
   const int lane = threadIdx.x % kWarp;
   queries += lane % 16 * Shape::kPitch + lane / 16 * 8;
   keys += (lane % 8 + lane / 16 * 8) * Shape::kPitch + lane / 8 % 2 * 8;
@@ -40,9 +40,8 @@ __device__ __forceinline__ void add_scores(Scores<Shape>& scores, const T* queri
 
 // Two pieces of a result are laid out just as one left operand is, so the weights stay in place.
 template <class Shape, class T>
-  requires(sizeof(T) == 2)
-__device__ __forceinline__ void add_values(Sums<Shape>& sums, const Scores<Shape>& weights,
-                                           const T* values) {
+requires(sizeof(T) == 2) __device__ __forceinline__
+    void add_values(Sums<Shape>& sums, const Scores<Shape>& weights, const T* values) {
   const int lane = threadIdx.x % kWarp;
   values += lane % 16 * Shape::kPitch + lane / 16 * 8;
 #pragma unroll

@@ -13,7 +13,8 @@ using Problem = LoweringAttentionProblem;
 using Four = Vector<float, 4>;
 
 constexpr int kTileKeys = 64, kWidestHead = 4 * kWarp;
-constexpr int kMostParts = kWarp;  // of one branch: a lane looks after each when they are merged
+constexpr int kMostParts =
+    kWarp / 2;  // of one branch: a lane looks after each when they are merged
 
 // Each warp has `kFragments` fragments of 16 rows. Warps that share rows split each tile's keys.
 // Heads are padded with zeros to `kPaddedWidth`, and `kDepth` tiles pass through shared memory.
@@ -41,7 +42,7 @@ template <class T, int kWidth>
 using PromptTiling = Tiling<T, kWidth, kWarps, 2, 2>;
 
 constexpr int kStepRows = 16, kPromptRows = 128;
-constexpr int kResidentBlocks = 2;  // on a multiprocessor of an A100 or an H100
+constexpr int kResidentBlocks = 2;  // as many as fit on a multiprocessor of an A100
 
 struct Plan {
   int rows, row_tiles;
