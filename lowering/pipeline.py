@@ -9,6 +9,7 @@ from lowering.ops.catalog import OPS, embed_bodies
 from lowering.ops.record import Type
 from lowering.ops.standard import type_of
 from lowering.passes.add_caches import add_growing_caches, add_in_place_caches
+from lowering.passes.center_keys import center_keys
 from lowering.passes.choices import Precision
 from lowering.passes.choose_cache_type import choose_cache_type
 from lowering.passes.editing import set_type
@@ -71,6 +72,8 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
         join_attention_inputs(model, target.on_device)
         yield "join_attention_inputs"
     if computed_in != ir.DataType.FLOAT:
+        center_keys(model)
+        yield "center_keys"
         narrow_activations(model, computed_in)
         yield "narrow_activations"
 

@@ -25,8 +25,10 @@ def choose_cache_type(graph: ir.Graph) -> ir.DataType:
 def cache_type(stored_matrices: Iterable[Weight], weights: Mapping[str, Weight]) -> ir.DataType:
     """Of `weights`, only those that shift or scale the keys are read."""
     terms = (weight for name, weight in weights.items() if name.endswith(_KEY_TERMS))
-    if any(matrix.is_float32 for matrix in stored_matrices) or any(
-        np.abs(term.whole()).max() > _LARGEST_KEY_TERM for term in terms
-    ):
+    if any(matrix.is_float32 for matrix in stored_matrices) or any(map(blurs_keys, terms)):
         return ir.DataType.FLOAT
     return ir.DataType.FLOAT16
+
+
+def blurs_keys(term: Weight) -> bool:
+    return bool(np.abs(term.whole()).max() > _LARGEST_KEY_TERM)

@@ -1,5 +1,6 @@
 """Making typed values and nodes, for the builder and the passes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,14 @@ def take_over(old: ir.Node, *values: ir.Value) -> None:
         value.name = output.name
     assert old.graph is not None
     old.graph.remove(old, safe=True)
+
+
+def read_instead(values: Sequence[ir.Value], node: ir.Node) -> None:
+    """Have all but the node itself read its first outputs in place of `values`."""
+    for old, new in zip(values, node.outputs, strict=False):
+        for reader, index in old.uses():
+            if reader is not node:
+                reader.replace_input_with(index, new)
 
 
 def add_input(graph: ir.Graph, name: str, input_type: Type) -> ir.Value:

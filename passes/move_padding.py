@@ -1,19 +1,17 @@
 """Take rows padded on either side, and hand the model the side that its attention needs."""
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
 from lowering.ops.linear import EMBEDDING
 from lowering.ops.padding import LAST_PLACES, MOVE_PADDING, PLACE_TOKENS
-from lowering.passes.editing import insert_after, insert_before, nodes_of
+from lowering.passes.editing import insert_after, insert_before, nodes_of, read_instead
 
 
 def move_padding(model: ir.Model, to_the_left: bool) -> None:
     ids, mask, positions = model.graph.inputs
     given = ids, positions, mask
     moved = insert_before(model.graph[0], MOVE_PADDING, *given, to_the_left=int(to_the_left))
-    _read_instead(given, moved)
+    read_instead(given, moved)
     if not to_the_left:
         insert_after(moved, LAST_PLACES, moved.outputs[2])
 
@@ -22,20 +20,13 @@ def move_padding_on_device(model: ir.Model) -> None:
     """To the right. A device cannot raise an error, so a misplaced token is embedded as NaN."""
     ids, mask, positions = model.graph.inputs
     placed = insert_before(model.graph[0], PLACE_TOKENS, ids, positions, mask)
-    _read_instead((ids, positions), placed)
+    read_instead((ids, positions), placed)
     (embedding,) = nodes_of(model.graph, EMBEDDING)
     checked = insert_after(embedding, "Add", *embedding.outputs, placed.outputs[3])
-    _read_instead(embedding.outputs, checked)
+    read_instead(embedding.outputs, checked)
 
 
 def last_places(graph: ir.Graph) -> ir.Value:
     """Each row's length less one, in a graph whose padding was moved to the right."""
     node = next(node for node in graph if node.op_type in (LAST_PLACES.name, PLACE_TOKENS.name))
     return next(value for value in node.outputs if value.dtype == ir.DataType.INT32)
-
-
-def _read_instead(values: Sequence[ir.Value], node: ir.Node) -> None:
-    for old, new in zip(values, node.outputs, strict=False):
-        for reader, index in old.uses():
-            if reader is not node:
-                reader.replace_input_with(index, new)

@@ -6,6 +6,8 @@ from lowering.ops.standard import type_of
 from lowering.passes.editing import infer_types, insert_after, insert_before, weight_of
 from lowering.passes.encode_weights import matrices
 
+_WIDE = "stays in float32"
+
 
 def choose_activation_type(graph: ir.Graph) -> ir.DataType:
     """The matrices' own type. Quantized ones have float16 scales, and only float32 holds a mix."""
@@ -16,15 +18,22 @@ def choose_activation_type(graph: ir.Graph) -> ir.DataType:
     return ir.DataType.FLOAT if others else ir.DataType.from_numpy(dtype)
 
 
+def keep_wide(*nodes: ir.Node) -> None:
+    """Have these nodes stay in float32."""
+    for node in nodes:
+        node.meta[_WIDE] = True
+
+
 def narrow_activations(model: ir.Model, dtype: ir.DataType) -> None:
     """The casts of weights take no time in a run, since onnxruntime folds them as it loads."""
-    graph, narrowed = model.graph, dict[ir.Value, ir.Value]()
+    graph, casts = model.graph, dict[tuple[ir.Value, ir.DataType], ir.Value]()
     for node in [node for node in graph if _reads_activations(node)]:
+        to = ir.DataType.FLOAT if _WIDE in node.meta else dtype
         for index, value in enumerate(node.inputs):
             assert value is not None
-            if type_of(value).dtype.is_floating_point() and value.dtype != dtype:
-                narrowed[value] = narrowed.get(value) or _cast(value, dtype, node)
-                node.replace_input_with(index, narrowed[value])
+            if type_of(value).dtype.is_floating_point() and value.dtype != to:
+                casts[value, to] = casts.get((value, to)) or _cast(value, to, node)
+                node.replace_input_with(index, casts[value, to])
         infer_types(node)
 
     narrow = graph.outputs[0]
