@@ -16,7 +16,8 @@ NEW_TOKENS = 20
 ONNX_TYPES = {"tensor(float)": (1, 4), "tensor(float16)": (10, 2), "tensor(bfloat16)": (16, 2)}
 
 folder, prompt = Path(sys.argv[1]), sys.argv[2]
-provider = ("CUDAExecutionProvider", {"enable_cuda_graph": "1", "use_tf32": "0"})
+settings = {"enable_cuda_graph": "1", "use_tf32": "0", "sdpa_kernel": "19"}  # see docs/cuda.md
+provider = ("CUDAExecutionProvider", settings)
 options = lowering.session_options("cuda")
 session = onnxruntime.InferenceSession(folder / "model.onnx", options, [provider])
 tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from lowering.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest, write_manifest
-from lowering.ops.library import library_path
+from lowering.ops.library import library_file, library_path
 from lowering.passes.errors import LoweringError
 from lowering.spec import Spec
 from lowering.targets import CUDA_OPTIONS, SPARE_SLOTS, TARGETS, Target
@@ -33,6 +33,8 @@ def write_genai_files(
     }
     if target.on_device:
         decoder["session_options"]["provider_options"] = [{target.provider: CUDA_OPTIONS}]
+        # Named even where it was not built: without it, genai would put bodies on the CPU.
+        decoder["session_options"]["custom_ops_library"] = library_file(target.provider)
     if windowed := target.rings(spec):
         decoder["sliding_window"] = {
             "window_size": max(windowed.values()),

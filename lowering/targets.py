@@ -8,7 +8,11 @@ from lowering.spec import Spec
 TargetName = Literal["cpu", "cuda", "ort", "onnx"]
 Provider = Literal["cpu", "cuda"]
 
-CUDA_OPTIONS = {"use_tf32": "0"}  # or the provider's float32 products would keep only 11 bits
+CUDA_OPTIONS = {
+    "use_tf32": "0",  # or float32 products would keep only 11 bits
+    # Flash, memory-efficient or plain attention. cuDNN's builds a plan for each length of prompt.
+    "sdpa_kernel": str(1 | 2 | 16),
+}
 
 SPARE_SLOTS = 16
 """A ring holds this many more than its window, so as many tokens can be taken back."""

@@ -16,11 +16,15 @@ _CUDA_MEMORY_FUNCTIONS: dict[str, list[type]] = {
 }
 
 
+def library_file(provider: str) -> str:
+    return f"liblowering_{provider}.so"
+
+
 @cache
 def library_path(provider: str = "cpu") -> Path | None:
     """None if there was no compiler. It is looked up, as an editable install keeps it elsewhere."""
     installed = metadata.distribution("lowering")
-    path = Path(str(installed.locate_file(f"lowering/ops/liblowering_{provider}.so")))
+    path = Path(str(installed.locate_file(f"lowering/ops/{library_file(provider)}")))
     return path if path.exists() else None
 
 

@@ -77,7 +77,7 @@ def load_engine(folder: Path, provider: str | None, threads: int | None, kernels
     _check_provider(folder, manifest, provider, kernels)
     kernels = kernels and target.own_ops and provider == target.provider
     kernels = kernels and _add_kernels(options, provider)
-    if not kernels and not target.stock_ops:
+    if not kernels and (target.own_ops or not target.stock_ops):
         _check_unpacking_fits(folder, manifest)
     with reporting(folder / MODEL_FILE):
         inference = onnxruntime.InferenceSession(
@@ -153,15 +153,17 @@ def thread_count(threads: int | None) -> int:
 def _check_unpacking_fits(folder: Path, manifest: Manifest) -> None:
     """With only standard ops, onnxruntime unpacks each matrix to float32 as it loads."""
     parameters, loops = manifest.spec.parameter_count(), manifest.spec.loop_count
-    quantized = manifest.files.get(WEIGHTS_FILE, 0) < 2 * parameters
+    target, stored = TARGETS[manifest.target], manifest.files.get(WEIGHTS_FILE, 0)
+    quantized, advice = stored < 2 * parameters, "the target 'ort' needs no unpacking"
     # The peak bytes for each weight, as measured. Embedded bodies unpack again for each loop.
-    if TARGETS[manifest.target].own_ops:
+    if target.on_device:
+        needed, advice = min(5 * parameters, 3 * stored), "it is made for the provider 'cuda'"
+    elif target.own_ops:
         needed = parameters * loops * (50 if quantized else 12)
     else:
         needed = parameters * (24 if quantized else 4)
     if needed > (available := psutil.virtual_memory().available):
         raise LoweringError(
             f"{folder}: without our kernels this model needs about {needed / 1e9:.1f} GB of "
-            f"memory, and {available / 1e9:.1f} GB is available; the target 'ort' needs no "
-            "unpacking"
+            f"memory, and {available / 1e9:.1f} GB is available; {advice}"
         )

@@ -101,6 +101,7 @@ def test_the_gate_and_the_blend_take_the_40b_shapes_at_any_address(kernels, dtyp
     [
         pytest.param(([600], 1, 64, 80, 768, 8), id="a 40B step"),
         pytest.param(([5000, 1, 65], 1, 64, 64, 5000), id="more tiles than parts"),
+        pytest.param(([32768], 1, 64, 80, 32768, 1, 5, 64), id="a long context"),
         pytest.param(([3000], 1, 2500, 2516, 3072, 1, 2, 64), id="a ring in many parts"),
         pytest.param(([300, 40], 131, 64, 80, 300), id="a prompt longer than the ring"),
         pytest.param(([70], 1, 9, 9, 70, 1, 40, 32), id="a group of more than one fragment"),

@@ -16,10 +16,21 @@ import dry_gpu
 import numpy as np
 import onnxruntime
 import pytest
-from models import DENSE, HAS_CUDA, HAS_GPU, LOOPED, PARITY, WINDOWED, expected
+from models import (
+    DENSE,
+    HAS_CUDA,
+    HAS_GPU,
+    LOOPED,
+    PARITY,
+    WINDOWED,
+    drawn,
+    expected,
+    save_checkpoint,
+)
 from readers.gguf.writing import contents, random_blocks, write_file
 
 import lowering
+from lowering.passes.weights import BFLOAT16
 from lowering.runtime.buffers import DeviceBuffer
 from lowering.runtime.engine import provider_list
 from lowering.tools.benchmarks.accuracy import mean_kl
@@ -40,6 +51,7 @@ SPECS = {
 MODELS = [
     *itertools.product(SPECS, ("fp32", "fp16", "bf16", "int8", "int4")),
     ("gguf with offsets", "keep"),
+    ("large key bias", "keep"),
 ]
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cuda_graph.py"
 
@@ -47,7 +59,15 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "cuda_graph.py"
 @pytest.fixture(params=MODELS, ids="-".join)
 def folder(request, exported, tmp_path):
     name, precision = request.param
-    return exported(SPECS.get(name) or quantized_gguf(tmp_path), "cuda", precision)
+    makers = {"gguf with offsets": quantized_gguf, "large key bias": biased_checkpoint}
+    return exported(SPECS.get(name) or makers[name](tmp_path), "cuda", precision)
+
+
+def biased_checkpoint(folder):
+    spec = dataclasses.replace(LOOPED, query_key_value_bias=True)
+    weights = drawn(spec, dtype=BFLOAT16)
+    weights["blocks.0.attention.key.bias"][7] = 300
+    return save_checkpoint(folder / "in", spec, weights)
 
 
 def quantized_gguf(folder):

@@ -5,16 +5,19 @@ import dataclasses
 import itertools
 import json
 import shutil
+from types import SimpleNamespace
 
 import emulation
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
+import psutil
 import pytest
 from models import DENSE, HAS_CUDA, LOOPED, PARITY, drawn, expected, save_checkpoint
 from one_op import damaged, one_op_session, output_types, value_of
 
 import lowering
+from lowering import genai
 from lowering.ops.catalog import OPS
 from lowering.ops.library import library_path
 from lowering.passes.weights import BFLOAT16, FLOAT16
@@ -90,6 +93,13 @@ def test_a_plain_session_with_the_cpu_library_runs_it_in_float32(exported):
     np.testing.assert_allclose(session.logits(ids), logits, atol=1e-3)
 
 
+def test_on_the_cpu_one_that_cannot_fit_is_refused(exported, monkeypatch):
+    folder = exported(LOOP_SMALL, "cuda", "fp16")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100_000))
+    with pytest.raises(lowering.LoweringError, match="made for the provider 'cuda'"):
+        lowering.Session(folder)
+
+
 def run_chunks(session, *chunks):
     """Each chunk is ids, positions and a mask, for one row. Returns the last one's logits."""
     inference = session.engine.inference
@@ -158,8 +168,39 @@ def test_genai_is_told_the_provider_and_that_only_later_loops_have_rings(exporte
     decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
     assert list(decoder["session_options"]["provider_options"][0]) == ["cuda"]
     assert decoder["sliding_window"]["layers"] == [2, 3]
-    library = decoder["session_options"].get("custom_ops_library")
-    assert library == (library_path("cuda") and "liblowering_cuda.so")
+
+
+def test_made_without_nvcc_it_names_the_library_so_that_genai_cannot_go_without(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(genai, "library_path", lambda provider: None)
+    folder = lowering.export(LOOPED, tmp_path / "out", "cuda", random_weights=0)
+    options = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"][
+        "session_options"
+    ]
+    assert options["custom_ops_library"] == "liblowering_cuda.so"
+    assert not (folder / "liblowering_cuda.so").exists()
+    with pytest.raises(lowering.LoweringError, match="without nvcc"):
+        genai.refresh_library(folder)
+
+
+@pytest.mark.parametrize("spec", [DENSE, LOOPED])
+def test_a_key_bias_in_the_hundreds_costs_float16_no_more_than_a_small_one(tmp_path, spec):
+    def error(bias):
+        biased = dataclasses.replace(spec, query_key_value_bias=True, rope_theta=1e9)
+        weights = drawn(biased, dtype=BFLOAT16)
+        weights["blocks.0.attention.key.bias"][[7, 15]] = bias
+        weights["blocks.0.attention.query.bias"][[7, 15]] = 10
+        source = save_checkpoint(tmp_path / str(bias), biased, weights)
+        exact, narrow = (
+            lowering.Session(lowering.export(source, tmp_path / f"{bias}-{t}", t, p)).logits(
+                [range(20)]
+            )
+            for t, p in (("cpu", "fp32"), ("cuda", "fp16"))
+        )
+        return np.abs(narrow - exact).max()
+
+    assert error(300) < 2 * error(1)
 
 
 @pytest.mark.skipif(HAS_CUDA, reason="CUDA is here")

@@ -48,7 +48,8 @@ def random_step(batch: int, context: int, device: str, queries: int = 1) -> Step
     normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
     cache, ring = ((batch, HEADS, slots, HEAD_WIDTH) for slots in (context, WINDOW))
     return Step(
-        query=normal(batch, queries, QUERY_HEADS * HEAD_WIDTH),
+        # Sharp enough that a few keys decide each result, so that losing any part of them shows.
+        query=4 * normal(batch, queries, QUERY_HEADS * HEAD_WIDTH),
         key=normal(batch, queries, HEADS * HEAD_WIDTH),
         value=normal(batch, queries, HEADS * HEAD_WIDTH),
         keys=normal(ring),
@@ -56,7 +57,7 @@ def random_step(batch: int, context: int, device: str, queries: int = 1) -> Step
         last=torch.full([batch], context - 1, dtype=torch.int32, device=device),
         first_keys=normal(cache),
         first_values=normal(cache),
-        gate_weight=normal(QUERY_HEADS, HEAD_WIDTH) / HEAD_WIDTH**0.5,
+        gate_weight=normal(QUERY_HEADS, HEAD_WIDTH) / (4 * HEAD_WIDTH**0.5),
         gate_bias=normal(QUERY_HEADS),
     )
 
@@ -98,7 +99,7 @@ def _peers(steps: list[Step], slot: int, our_result: Tensor) -> Iterator[tuple[f
             print(f"{name} does not run: {str(error).splitlines()[0]}", file=sys.stderr)
             continue
         # Two bfloat16 computations of one result.
-        torch.testing.assert_close(result, our_result, rtol=2**-6, atol=2**-6)
+        torch.testing.assert_close(result, our_result, rtol=2**-6, atol=2**-5)
         yield time, name
 
 

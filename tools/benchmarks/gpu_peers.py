@@ -1,7 +1,7 @@
 """A later loop's decoding step, composed in PyTorch: two fused attentions, a gate and a blend.
 
-It is given every advantage. Its caches are exactly as long as what it attends to, so it needs no
-mask, and it is told the ring's slot.
+Its caches are exactly as long as what it attends to, so it needs no mask, and it is told the ring's
+slot. Like our kernel it runs on one stream.
 """
 
 from collections.abc import Callable
