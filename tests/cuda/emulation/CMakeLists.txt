@@ -12,7 +12,10 @@ add_library(lowering_emulated MODULE device.cc ${kernels}
 target_include_directories(lowering_emulated PRIVATE . ${sources}/cuda)
 target_compile_definitions(lowering_emulated PRIVATE LOWERING_PROVIDER="CPUExecutionProvider")
 target_compile_options(lowering_emulated PRIVATE
-  -O2 -march=native -fno-strict-aliasing -Wall -Wextra -Wno-unknown-pragmas)
+  -O2 -fno-strict-aliasing -Wall -Wextra -Wno-unknown-pragmas)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(lowering_emulated PRIVATE -march=native)  # for float16's conversions
+endif()
 
 if(SANITIZE)
   # The sanitizer cannot follow the threads' stacks, so it watches only tensors and shared memory.
