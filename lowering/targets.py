@@ -34,8 +34,16 @@ class Target:
     """What its matrix products read without widening it first."""
     panels: bool
     """Whether our kernels do its products. They are as fast on any quantized layout."""
-    on_device: bool
-    """Whether it computes in its weights' type, and no node may need the host to see a tensor."""
+
+    @property
+    def on_device(self) -> bool:
+        """Whether it computes in its weights' type, and the host may see none of its tensors."""
+        return self.provider != "cpu"
+
+    @property
+    def only_stock_ops(self) -> bool:
+        """Whether onnxruntime's own fused kernels do all the work, so that no body has to."""
+        return self.stock_ops and not self.own_ops
 
     def rings(self, spec: Spec) -> dict[int, int]:
         """The window of each cache that is a ring, by the cache's number."""
@@ -56,7 +64,6 @@ TARGETS: dict[TargetName, Target] = {
         rings_from_loop=0,
         weight_types=_EVERY_TYPE,
         panels=True,
-        on_device=False,
     ),
     "cuda": Target(
         provider="cuda",
@@ -66,7 +73,6 @@ TARGETS: dict[TargetName, Target] = {
         rings_from_loop=1,
         weight_types=_EVERY_TYPE,
         panels=False,
-        on_device=True,
     ),
     "ort": Target(
         provider="cpu",
@@ -76,7 +82,6 @@ TARGETS: dict[TargetName, Target] = {
         rings_from_loop=None,
         weight_types=frozenset({"float32", "quantized"}),
         panels=False,
-        on_device=False,
     ),
     "onnx": Target(
         provider="cpu",
@@ -86,6 +91,5 @@ TARGETS: dict[TargetName, Target] = {
         rings_from_loop=None,
         weight_types=frozenset({"float32", "quantized"}),
         panels=False,
-        on_device=False,
     ),
 }

@@ -2,7 +2,7 @@
 
 `codes` is bytes of [out, groups, group * bits / 8], at 4 bits (the low half of a byte first) or 8.
 A weight is scale * (code - 2 ** (bits - 1)) + offset, with float32 scales of [out, groups], and
-offsets of [out, groups] or [out, 1].
+offsets of [out, groups] or [out, 1]. `cuda` stores scales as float16 where that is exact.
 """
 
 from typing import Any

@@ -1,13 +1,16 @@
 """Every op of our domain, by name."""
 
 import pkgutil
+from collections.abc import Iterable, Mapping
 from importlib import import_module
+from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from lowering import ops
 from lowering.ops.backward import backward
-from lowering.ops.record import DOMAIN, Op
+from lowering.ops.record import DOMAIN, IR_VERSION, OPSET_IMPORTS, Op
 
 OPS = {
     record.name: record
@@ -28,7 +31,21 @@ def embed_bodies(model: ir.Model) -> None:
             if node.domain == DOMAIN and node.op_identifier() not in model.functions:
                 function = OPS[node.op_type].function()
                 embed(function)
-                model.opset_imports.update(function.opset_imports | model.opset_imports)
                 model.functions[function.identifier()] = function
 
     embed(model.graph)
+
+
+def one_node_model(
+    domain: str,
+    op_name: str,
+    arrays: Iterable[NDArray[Any]],
+    attributes: Mapping[str, Any],
+    output_types: Iterable[ir.DataType | None],
+) -> ir.Model:
+    """Its inputs are in0, in1 and so on. It declares no shapes, and holds no body yet."""
+    inputs = [ir.val(f"in{i}", ir.DataType.from_numpy(x.dtype)) for i, x in enumerate(arrays)]
+    outputs = [ir.val(f"out{i}", dtype) for i, dtype in enumerate(output_types)]
+    node = ir.node(op_name, inputs, attributes, domain=domain, outputs=outputs)
+    graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports=dict(OPSET_IMPORTS), name="node")
+    return ir.Model(graph, ir_version=IR_VERSION)

@@ -10,7 +10,7 @@ from lowering.ops.backward import backward, differentiated
 from lowering.ops.catalog import OPS
 from lowering.ops.record import Op, require
 from lowering.ops.standard import attributes_of, type_of
-from lowering.passes.editing import add_initializer, make_node
+from lowering.passes.editing import add_initializer, make_node, shared_integers
 
 
 def gradient_name(weight: str) -> str:
@@ -52,9 +52,8 @@ def _through_sum(node: ir.Node, d: ir.Value) -> Iterator[tuple[ir.Value, ir.Valu
             yield term, d
         else:
             require(type_of(term).shape == type_of(d).shape[2:], "a residual or a bias")
-            axes = ir.tensor(np.array([0, 1], np.int64))
             assert node.graph is not None
-            by_token = add_initializer(node.graph, f"{node.name}.token_axes", axes)
+            by_token = shared_integers(node.graph, 0, 1)
             yield term, _append(node, "ReduceSum", d, by_token, keepdims=0)[0]
 
 

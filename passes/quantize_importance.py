@@ -15,9 +15,8 @@ import onnx_ir as ir
 import onnxruntime
 from numpy.typing import NDArray
 
-from lowering.ops.catalog import embed_bodies
+from lowering.ops.catalog import embed_bodies, one_node_model
 from lowering.ops.linear import EMBEDDING, LINEAR
-from lowering.ops.record import IR_VERSION, OPSET_IMPORTS
 from lowering.passes.editing import nodes_of, weight_of
 from lowering.passes.errors import LoweringError
 from lowering.passes.quantize_groups import Floats
@@ -113,11 +112,8 @@ def _feeds(vocabulary_size: int) -> dict[str, NDArray[np.int64]]:
 
 
 def _session(like: ir.Node, arrays: list[NDArray[Any]]) -> onnxruntime.InferenceSession:
-    inputs = [ir.val(f"in{i}", ir.DataType.from_numpy(x.dtype)) for i, x in enumerate(arrays)]
-    outputs = [ir.val(f"out{i}", value.dtype) for i, value in enumerate(like.outputs)]
-    node = ir.node(like.op_type, inputs, like.attributes, domain=like.domain, outputs=outputs)
-    graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports=dict(OPSET_IMPORTS), name="node")
-    model = ir.Model(graph, ir_version=IR_VERSION)
+    output_types = [value.dtype for value in like.outputs]
+    model = one_node_model(like.domain, like.op_type, arrays, like.attributes, output_types)
     embed_bodies(model)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

@@ -30,10 +30,9 @@ def use_stock_ops(model: ir.Model, on_device: bool) -> None:
     lacking = on_device and cache.dtype == ir.DataType.FLOAT
     _check_head_width(cache.width, on_our_kernel=lacking or bool(nodes_of(graph, LOOP_ATTENTION)))
     (columns,) = insert_before(attentions[0], COLUMN_COUNT, attentions[0].inputs[-1]).outputs
+    appending, last = FLOAT_GROUP_ATTENTION if lacking else GROUP_ATTENTION, last_places(graph)
     for node in attentions:
-        _replace_attention(
-            node, FLOAT_GROUP_ATTENTION if lacking else GROUP_ATTENTION, last_places(graph), columns
-        )
+        _replace_attention(node, appending, last, columns)
     for node in nodes_of(graph, LINEAR):
         replace(node, STOCK_LINEAR, *node.inputs)
     for node in nodes_of(graph, RMS_NORM):

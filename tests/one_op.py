@@ -6,8 +6,8 @@ import onnx_ir as ir
 import onnxruntime
 
 import lowering
-from lowering.ops.catalog import embed_bodies
-from lowering.ops.record import DOMAIN, IR_VERSION, OPSET_IMPORTS, Case, Type
+from lowering.ops.catalog import embed_bodies, one_node_model
+from lowering.ops.record import DOMAIN, Case, Type
 
 
 def types_of(arrays):
@@ -21,12 +21,8 @@ def output_types(op, case):
 
 def one_op_session(op, case, kernels, output_dtypes=None, kernel_options=None):
     """No shapes are declared, so that only the kernel or the body checks them."""
-    inputs = [ir.val(f"in{i}", t.dtype) for i, t in enumerate(types_of(case.inputs))]
     dtypes = output_dtypes or [t.dtype for t in output_types(op, case)]
-    outputs = [ir.val(f"out{i}", dtype) for i, dtype in enumerate(dtypes)]
-    node = ir.node(op.name, inputs, case.attributes, domain=DOMAIN, outputs=outputs)
-    graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports=dict(OPSET_IMPORTS), name="one")
-    model = ir.Model(graph, ir_version=IR_VERSION)
+    model = one_node_model(DOMAIN, op.name, case.inputs, case.attributes, dtypes)
     if not kernels:  # with no body in the model, nothing but a kernel can run it
         embed_bodies(model)
     options = (

@@ -34,7 +34,7 @@ class Batch:
 
         # If this run is interrupted, it may have overwritten a ring's older entries.
         start, total = self._cached, all_ids.shape[1]
-        self._cached = 0 if self._engine.has_rings else start
+        self._cached = 0 if self._engine.rings else start
         self._cache.reserve(total)
         step = max(_CHUNK_TOKENS[self._engine.provider] // len(ids), _FEWEST_CHUNK_COLUMNS)
         if self._engine.target.stock_ops and len(ids) > 1:
@@ -51,7 +51,7 @@ class Batch:
                 f"pass float16's 65504, export it with the precision {wider}"
             )
         self.ids, self.mask, self._cached = all_ids, all_mask, total
-        if self._engine.has_rings:
+        if self._engine.rings:
             self._earliest = max(self._earliest if start else 0, total - SPARE_SLOTS)
         return result
 

@@ -16,9 +16,8 @@ _SLOT_STEP = 256
 class Cache:
     def __init__(self, engine: Engine, batch: int) -> None:
         self._engine = engine
-        spec = engine.manifest.spec
+        spec, rings = engine.manifest.spec, engine.rings
         types = {declared.name: declared.type for declared in engine.inference.get_inputs()}
-        rings = engine.target.rings(spec)
         kind = DeviceBuffer if engine.provider == "cuda" else HostBuffer
         self._ring_slots = {
             f"{index}.{half}": rings[index] + SPARE_SLOTS if index in rings else None

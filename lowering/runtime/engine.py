@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,14 +46,14 @@ class Engine:
     def target(self) -> Target:
         return TARGETS[self.manifest.target]
 
-    @property
-    def has_rings(self) -> bool:
-        return bool(self.target.rings(self.manifest.spec))
+    @cached_property
+    def rings(self) -> dict[int, int]:
+        return self.target.rings(self.manifest.spec)
 
     @property
     def updates_in_place(self) -> bool:
         """Kernels, ours or onnxruntime's, can write a cache where they read it. Bodies cannot."""
-        return self.kernels if self.target.own_ops else self.target.stock_ops
+        return self.kernels or self.target.only_stock_ops
 
 
 def session_options(provider: str = "cpu") -> onnxruntime.SessionOptions:
@@ -77,7 +78,7 @@ def load_engine(folder: Path, provider: str | None, threads: int | None, kernels
     _check_provider(folder, manifest, provider, kernels)
     kernels = kernels and target.own_ops and provider == target.provider
     kernels = kernels and _add_kernels(options, provider)
-    if not kernels and (target.own_ops or not target.stock_ops):
+    if not (kernels or target.only_stock_ops):
         _check_unpacking_fits(folder, manifest)
     with reporting(folder / MODEL_FILE):
         inference = onnxruntime.InferenceSession(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import lowering
 from lowering.manifest import WEIGHTS_FILE
 from lowering.passes.choices import Precision
+from lowering.tools.verify.quality import log_softmax
 
 TEXT = '''The ferry to the island runs twice a day in summer, and only when the weather allows in
 winter. Most of its passengers are people who work on the mainland, and they have long since stopped
@@ -104,15 +105,8 @@ _PEERS = ("BF16", "Q8_0", "Q4_0")
 
 def mean_kl(reference: NDArray[Any], logits: NDArray[Any]) -> float:
     """KL(reference || logits) in nats, averaged over positions. Both are [..., vocabulary]."""
-    expected, actual = _log_softmax(reference), _log_softmax(logits)
+    expected, actual = log_softmax(reference), log_softmax(logits)
     return float((np.exp(expected) * (expected - actual)).sum(axis=-1).mean())
-
-
-def _log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
-    shifted: NDArray[np.float64] = logits.astype(np.float64)
-    shifted -= shifted.max(axis=-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return shifted
 
 
 def reference_logits(checkpoint: Path, texts: list[str]) -> list[tuple[list[int], Logits]]:

@@ -1,12 +1,9 @@
 """The engines that are compared, each timed in a fresh process of its own."""
 
 import json
-import multiprocessing
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +12,6 @@ from lowering.tools.benchmarks.memory import peak_memory
 
 STEPS, THREADS = 32, 2
 _LOWEST_VOCABULARY = 1000  # timing does not depend on the ids, so these suit every model
-_Result = TypeVar("_Result")
 
 
 class Genai:
@@ -116,8 +112,3 @@ class Run:
         engine = self.open()
         time_run(engine, _LOWEST_VOCABULARY, min(self.prompt, 64), 2)
         return time_run(engine, _LOWEST_VOCABULARY, self.prompt, STEPS), peak_memory()
-
-
-def in_fresh_process(work: Callable[[], _Result]) -> _Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work).result()

@@ -1,8 +1,14 @@
-"""Peak memory. This loads no engine, so it counts nothing of ours against a peer."""
+"""Peak memory, and a process to measure it in. No engine is loaded, to count against a peer."""
 
+import multiprocessing
 import resource
 import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
 
 
 def peak_memory() -> int:
@@ -12,3 +18,8 @@ def peak_memory() -> int:
     # There, getrusage would count the parent's memory too.
     status = Path("/proc/self/status").read_text()
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def in_fresh_process(work: Callable[[], _Result]) -> _Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work).result()

@@ -8,8 +8,9 @@ from typing import Any
 from lowering.manifest import WEIGHTS_FILE, read_manifest
 from lowering.passes.choices import Precision
 from lowering.tools.benchmarks import limits
-from lowering.tools.benchmarks.engines import STEPS, THREADS, Run, in_fresh_process
+from lowering.tools.benchmarks.engines import STEPS, THREADS, Run
 from lowering.tools.benchmarks.measuring import Rates, best_peer, medians
+from lowering.tools.benchmarks.memory import in_fresh_process
 from lowering.tools.benchmarks.models import LOOPED, MAIN, PRECISIONS, SMALL, WIDE, WINDOWED, Models
 
 PROMPTS = (512, 4096)

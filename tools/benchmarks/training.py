@@ -1,9 +1,8 @@
 """A training step beside transformers: `python -m lowering.tools.benchmarks.training`."""
 
-import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 from statistics import median
 from typing import NamedTuple
@@ -13,7 +12,7 @@ import typer
 from numpy.typing import NDArray
 
 import lowering
-from lowering.tools.benchmarks.memory import peak_memory
+from lowering.tools.benchmarks.memory import in_fresh_process, peak_memory
 
 Step = Callable[[], float]
 _LEARNING_RATE = 1e-5
@@ -79,9 +78,7 @@ def main(
     results: dict[str, list[Round]] = {engine: [] for engine in _ENGINES}
     for _ in range(rounds):
         for engine, done in results.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                job = process.submit(_measure, engine, source, tokens, threads, steps)
-                done.append(job.result())
+            done.append(in_fresh_process(partial(_measure, engine, source, tokens, threads, steps)))
     print("| Engine | Seconds a step | CPU seconds | Peak MB | Last loss |\n|---|---|---|---|---|")
     for engine, done in results.items():
         seconds, processor, peak, loss = map(median, zip(*done, strict=True))

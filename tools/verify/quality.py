@@ -1,6 +1,7 @@
 """How far the export's predictions are from the source's, end to end."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,11 +41,13 @@ def measure_quality(
 
 
 def _compare(source: Floats, export: Floats, following: int) -> list[float]:
-    p, q = _log_softmax(source), _log_softmax(export)
+    p, q = log_softmax(source), log_softmax(export)
     error, divergence = np.abs(export - source).max(), max(np.dot(np.exp(p), p - q), 0)
     return [error, divergence, int(p.argmax()), int(q.argmax()), -p[following], -q[following]]
 
 
-def _log_softmax(logits: Floats) -> NDArray[np.float64]:
-    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
-    return shifted - float(np.log(np.exp(shifted).sum()))
+def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    shifted: NDArray[np.float64] = logits.astype(np.float64)
+    shifted -= shifted.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
