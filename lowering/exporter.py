@@ -29,18 +29,20 @@ def export(
     *,
     force: bool = False,
     random_weights: int | None = None,
+    revision: str | None = None,
     progress: Progress = lambda written, total: None,
 ) -> Path:
     """Write `source` as an ONNX model in the folder `out`, or raise a LoweringError.
 
     `random_weights` is a seed. It takes the place of the source's weights, and a Spec or a lone
     config needs one. `force` replaces an earlier export's files in `out`, and no others.
+    `revision` is a branch, tag or commit of a source on the hub.
     """
     check_choice("target", target, TargetName)
     check_choice("precision", precision, Precision)
     folder = Path(out)
     check_destination(folder, force)
-    opened, spec = open_source(source, window_policy)
+    opened, spec = open_source(source, window_policy, revision)
     text = opened.text()
     weights = source_weights(opened, spec, random_weights)
     model = build_graph(spec, weights)

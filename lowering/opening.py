@@ -13,13 +13,18 @@ from lowering.validation import validated_spec, validated_weights
 
 
 def open_source(
-    source: str | os.PathLike[str] | Spec, window_policy: WindowPolicy = "exact"
+    source: str | os.PathLike[str] | Spec,
+    window_policy: WindowPolicy = "exact",
+    revision: str | None = None,
 ) -> tuple[Source, Spec]:
     """Read and validate the config. No weight is read or downloaded yet."""
     check_choice("window policy", window_policy, WindowPolicy)
-    opened = (
-        Source(Config("Spec", vars(source))) if isinstance(source, Spec) else readers.read(source)
-    )
+    if not isinstance(source, Spec):
+        opened = readers.read(source, revision)
+    elif revision is None:
+        opened = Source(Config("Spec", vars(source)))
+    else:
+        raise LoweringError(f"revision ({revision!r}) is for a model on the hub, not for a Spec")
     return opened, validated_spec(opened.config, window_policy)
 
 

@@ -16,11 +16,13 @@ from lowering.text.files import read_bytes, reading
 __all__ = ["read"]
 
 
-def read(source: str | os.PathLike[str]) -> Source:
+def read(source: str | os.PathLike[str], revision: str | None = None) -> Source:
     """Read a folder, a GGUF or JSON file, or a model on the hub, which only a string can name."""
     path = Path(source)
     with reading(path):
         is_folder, is_file = path.is_dir(), path.is_file()
+    if revision is not None and (is_folder or is_file):
+        raise LoweringError(f"{source}: is on disk, and revision ({revision!r}) is for the hub")
     if is_folder:
         return _read_folder(Folder(str(path), path))
     if is_file:
@@ -33,7 +35,7 @@ def read(source: str | os.PathLike[str]) -> Source:
             f"{source}: no such file or folder (it is not taken for a hub id, "
             f"because the folder {path.parts[0]} exists here)"
         )
-    folder = hub_folder(name["repository"], source)
+    folder = hub_folder(name["repository"], revision, source)
     return read_gguf(folder, name["file"]) if name["file"] else _read_folder(folder, name["tag"])
 
 

@@ -20,13 +20,14 @@ HUB_NAME = re.compile(
 )
 
 
-def hub_folder(repository: str, source: str) -> Folder:
+def hub_folder(repository: str, revision: str | None, source: str) -> Folder:
     """Fetch only the list of files. They all come from one commit, even if the model moves."""
     # Imported here because it is slow to import, and local sources do without it.
     from huggingface_hub import HfFileSystem, errors, get_cached_repo_tree
 
     # A mistyped relative path looks like a hub id, so the first failure speaks of both.
-    snapshot = _download(repository, None, [], f"{source}: no such file or folder, and on the hub")
+    refusal = f"{source}: no such file or folder, and on the hub"
+    snapshot = _download(repository, revision, [], refusal)
 
     def download(files: list[str]) -> None:
         _download(repository, snapshot.name, files, f"{repository}: on the hub")

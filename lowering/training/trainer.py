@@ -27,7 +27,8 @@ class Trainer:
     """A model's weights in float32, and Adam's state for those that are trained.
 
     `trainable` is one or more shell-style patterns of the source's tensor names, and
-    `random_weights` is a seed that takes the place of its weights.
+    `random_weights` is a seed that takes the place of its weights. `revision` is a branch, tag or
+    commit of a source on the hub.
 
     In a batch, `ids` and `targets` are [batch, tokens]. A target is the token that should follow
     the id in the same place, or -100 to leave that place out of the loss.
@@ -40,12 +41,13 @@ class Trainer:
         *,
         trainable: str | Iterable[str] = "*",
         random_weights: int | None = None,
+        revision: str | None = None,
         threads: int | None = None,
     ) -> None:
         self.learning_rate = _checked_rate(learning_rate)
         """It may be changed between steps, to follow a schedule."""
         threads = thread_count(threads)
-        opened, self.spec = open_source(source)
+        opened, self.spec = open_source(source, revision=revision)
         self._text = opened.text()
         names = {name: name for name in self.spec.weight_shapes()}
         if opened.tensors and random_weights is None:

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from lowering.spec import Spec, is_matrix
 from lowering.targets import SPARE_SLOTS
-from lowering.tools.commands.options import Source, WindowPolicy
+from lowering.tools.commands.options import Revision, Source, WindowPolicy
 
 
-def check(source: Source, window_policy: WindowPolicy = "exact") -> None:
+def check(source: Source, window_policy: WindowPolicy = "exact", revision: Revision = None) -> None:
     """Validate a config or a checkpoint, and print its shape, size and cache cost."""
     from lowering.opening import open_source, source_weights
     from lowering.passes.choose_cache_type import cache_type
 
-    opened, spec = open_source(source, window_policy)
+    opened, spec = open_source(source, window_policy, revision)
     value_bytes = opened.config.weight_type.itemsize
     if opened.tensors is None or opened.remote:
         size, tensors = spec.parameter_count() * value_bytes, "not read"

@@ -8,7 +8,7 @@ from typer import Option
 
 from lowering.passes.choices import Precision
 from lowering.targets import TargetName
-from lowering.tools.commands.options import Source, WindowPolicy
+from lowering.tools.commands.options import Revision, Source, WindowPolicy
 
 
 def export(
@@ -25,6 +25,7 @@ def export(
     random_weights: Annotated[
         int | None, Option(metavar="SEED", help="Use seeded random weights, not the source's.")
     ] = None,
+    revision: Revision = None,
     force: Annotated[bool, Option("--force", help="Replace an earlier export's files.")] = False,
 ) -> None:
     """Export a checkpoint as an ONNX model."""
@@ -54,6 +55,7 @@ def export(
             window_policy,
             force=force,
             random_weights=random_weights,
+            revision=revision,
             progress=show,
         )
     finally:

@@ -14,6 +14,10 @@ Source = Annotated[
         help="A Hugging Face folder or hub id, a folder with spec.json, or a lone config file.",
     ),
 ]
+Revision = Annotated[
+    str | None,
+    Option(metavar="R", show_default="main", help="A branch, tag or commit of a hub id."),
+]
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder made by export-onnx.")]
 WindowPolicy = Annotated[
     choices.WindowPolicy,

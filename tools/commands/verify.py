@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from lowering.tools.commands.options import Folder, Provider, Source, Threads
+from lowering.tools.commands.options import Folder, Provider, Revision, Source, Threads
 
 _FAILED = 1
 
@@ -22,6 +22,7 @@ def verify(
     random_weights: Annotated[
         int | None, Option(metavar="SEED", help="The seed that the export was made with.")
     ] = None,
+    revision: Revision = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     provider: Provider = None,
     threads: Threads = None,
@@ -39,6 +40,7 @@ def verify(
             text=text,
             tokens=tokens,
             random_weights=random_weights,
+            revision=revision,
             provider=provider,
             threads=threads,
             progress=status.update,

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from lowering.passes.choices import Precision
 from lowering.passes.errors import LoweringError
 from lowering.targets import TargetName
+from lowering.tools.commands.options import Revision
 
 
 def view(
@@ -29,6 +30,7 @@ def view(
     block: Annotated[
         int | None, Option(metavar="N", help="For .svg and .dot: draw this block's nodes.")
     ] = None,
+    revision: Revision = None,
 ) -> None:
     """Draw a model's architecture, its blocks and what each pass does."""
     # All that is made here lives until the exit, so collections would only search it in vain.
@@ -37,7 +39,7 @@ def view(
     from lowering.tools.viewer.subject import open_subject
 
     check_format(out, block)
-    subject = open_subject(source, target, precision)
+    subject = open_subject(source, target, precision, revision)
     write_view(subject, out, block)
     gc.freeze()
     print(f"Wrote {out}.", file=sys.stderr)

@@ -42,6 +42,7 @@ def verify(
     text: Path | None = None,
     tokens: int | None = None,
     random_weights: int | None = None,
+    revision: str | None = None,
     provider: str | None = "cpu",
     threads: int | None = None,
     progress: Progress = lambda doing: None,
@@ -49,7 +50,7 @@ def verify(
     """A wrong export gives a report with faults. Unusable input raises a LoweringError."""
     folder = Path(folder)
     manifest = read_manifest(folder)
-    opened, spec = open_source(source)
+    opened, spec = open_source(source, revision=revision)
     weights = source_weights(opened, spec, random_weights)
     notes = list(manifest_notes(manifest, spec, weights))
     with reading(folder / MODEL_FILE):

@@ -40,17 +40,24 @@ class Subject:
 
 
 def open_subject(
-    source: str, target: TargetName | None = None, precision: Precision | None = None
+    source: str,
+    target: TargetName | None = None,
+    precision: Precision | None = None,
+    revision: str | None = None,
 ) -> Subject:
     if not (Path(source) / MANIFEST_FILE).is_file():
-        return _checkpoint(source, target or "cpu", precision or "keep")
+        return _checkpoint(source, target or "cpu", precision or "keep", revision)
+    if revision is not None:
+        raise LoweringError(f"{source} is an export, and revision ({revision!r}) is for the hub")
     if target or precision:
         raise LoweringError(f"{source} is an export, so it has its target and precision already")
     return _export(Path(source))
 
 
-def _checkpoint(source: str, target: TargetName, precision: Precision) -> Subject:
-    opened = readers.read(source)
+def _checkpoint(
+    source: str, target: TargetName, precision: Precision, revision: str | None
+) -> Subject:
+    opened = readers.read(source, revision)
     config, faults = opened.config, []
     weights: Mapping[str, Weight] = {}
     try:
