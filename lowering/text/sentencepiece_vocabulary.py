@@ -5,14 +5,18 @@ Those are decided by the class, which is code that we never run.
 """
 
 import re
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
 from lowering.passes.errors import LoweringError
 from lowering.text.files import reading
 from lowering.text.settings import AddedToken, Settings
+from lowering.text.vocabulary import Occurrence
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
@@ -38,12 +42,12 @@ class SentencePieceVocabulary:
             self._model.LoadFromSerializedProto(path.read_bytes() + spacing.model_patch)
         self._opens_with_space = self._model.Normalize(spacing.at_start + "a").startswith(_SPACE)
 
-        self._added: dict[int, AddedToken] = {
+        self.added: dict[int, AddedToken] = {
             token: added
             for added in settings.special_tokens
             if (token := self._find_piece(added.content)) is not None
         } | settings.added_tokens_decoder
-        self._added_ids = {added.content: token for token, added in self._added.items()}
+        self._added_ids = {added.content: token for token, added in self.added.items()}
         longest_first = sorted(filter(None, self._added_ids), key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -51,22 +55,31 @@ class SentencePieceVocabulary:
         self._after = self._role(settings, "eos_token", settings.add_eos_token is True)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids: list[int] = []
-        for part in self._split(text):
-            if part in self._added_ids:
-                ids.append(self._added_ids[part])
-            else:
-                space = self._spacing.after_added_token if ids else self._spacing.at_start
-                ids += self._model.Encode(space + part)
+        ids, _ = self.locate(text)
         return [*self._before, *ids, *self._after] if add_special_tokens else ids
+
+    def locate(self, text: str) -> tuple[list[int], list[Occurrence]]:
+        found = [
+            Occurrence(self._added_ids[match[0]], *match.span())
+            for match in self._added_pattern.finditer(text)
+        ]
+        return self._encode(self._model, text, found), found
+
+    def encode_around(self, text: str, kept: Sequence[Occurrence], avoided: Set[int]) -> list[int]:
+        return self._encode(_without(self._model, frozenset(avoided)), text, kept)
 
     def find(self, piece: str) -> int | None:
         return self._added_ids.get(piece, self._find_piece(piece))
 
+    def is_special(self, token: int) -> bool:
+        if added := self.added.get(token):
+            return added.special
+        return token < len(self._model) and bool(self._model.IsControl(token))
+
     def spell(self, token: int, opens_text: bool) -> bytes:
-        if added := self._added.get(token):
-            return b"" if added.special else added.content.replace(_SPACE, " ").encode()
-        if token >= len(self._model) or self._model.IsControl(token):
+        if added := self.added.get(token):
+            return (added.content if added.special else added.content.replace(_SPACE, " ")).encode()
+        if token >= len(self._model):
             return b""
         piece: str = self._model.IdToPiece(token)
         if self._model.IsByte(token):
@@ -75,24 +88,43 @@ class SentencePieceVocabulary:
             piece = piece.removeprefix(_SPACE)
         return piece.replace(_SPACE, " ").encode()
 
-    def _split(self, text: str) -> list[str]:
-        """Added tokens, and the stretches of plain text between them."""
-        parts = ["", *filter(None, self._added_pattern.split(text)), ""]
+    def _encode(
+        self, model: SentencePieceProcessor, text: str, found: Sequence[Occurrence]
+    ) -> list[int]:
+        ids: list[int] = []
+        for part in self._split(text, found):
+            if isinstance(part, int):
+                ids.append(part)
+            else:
+                space = self._spacing.after_added_token if ids else self._spacing.at_start
+                ids += model.Encode(space + part)
+        return ids
+
+    def _split(self, text: str, found: Sequence[Occurrence]) -> list[str | int]:
+        """Cut a text into added tokens, and the stretches of plain text between them."""
+        parts, done = [""], 0
+        tokens: dict[int, int] = {}  # by their place in `parts`
+        for token, start, stop in found:
+            parts += filter(None, [text[done:start], text[start:stop]])
+            tokens[len(parts) - 1], done = token, stop
+        parts += text[done:], ""
         for index in range(1, len(parts) - 1):
-            before, part, after = parts[index - 1 : index + 2]
-            if part not in self._added_ids:
+            if index not in tokens:
                 continue
-            added = self._added[self._added_ids[part]]
+            added, (before, part, after) = self.added[tokens[index]], parts[index - 1 : index + 2]
             # Inside a word, a single_word token is plain text, and joins the part that it touches.
             if added.single_word and before and not before.endswith(" "):
-                before, part = before + part, ""
+                parts[index - 1 : index + 1] = before + part, ""
+                del tokens[index]
+                tokens.pop(index - 1, None)
             elif added.single_word and after and not after.startswith(" "):
-                part, after = "", part + after
+                parts[index : index + 2] = "", part + after
+                del tokens[index]
+                tokens.pop(index + 1, None)
             else:
-                before = before.rstrip() if added.lstrip else before
-                after = after.lstrip() if added.rstrip else after
-            parts[index - 1 : index + 2] = before, part, after
-        return [part for part in parts if part]
+                parts[index - 1] = before.rstrip() if added.lstrip else before
+                parts[index + 1] = after.lstrip() if added.rstrip else after
+        return [tokens.get(index, part) for index, part in enumerate(parts) if part]
 
     def _find_piece(self, piece: str) -> int | None:
         token: int = self._model.PieceToId(piece)
@@ -101,6 +133,19 @@ class SentencePieceVocabulary:
     def _role(self, settings: Settings, role: str, wanted: bool) -> list[int]:
         token = self.find(settings.roles[role])
         return [token] if wanted and token is not None else []
+
+
+@lru_cache(maxsize=1)
+def _without(model: SentencePieceProcessor, avoided: frozenset[int]) -> SentencePieceProcessor:
+    """Copy a model, and make the avoided tokens control pieces, which no text can spell."""
+    from sentencepiece import sentencepiece_model_pb2  # slow to import, and seldom needed
+
+    protocol: Any = sentencepiece_model_pb2  # its classes are made when it is imported
+    copy = protocol.ModelProto.FromString(model.serialized_model_proto())
+    for token in avoided:
+        if token < len(model) and not model.IsUnknown(token) and not model.IsByte(token):
+            copy.pieces[token].type = copy.pieces[token].CONTROL
+    return SentencePieceProcessor(model_proto=copy.SerializeToString())
 
 
 def _spacing(path: Path, settings: Settings) -> _Spacing:

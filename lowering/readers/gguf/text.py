@@ -9,8 +9,8 @@ from lowering.readers.gguf.pre_tokenizers import RULES
 from lowering.readers.gguf.sentencepiece_model import tokenizer_model
 from lowering.readers.gguf.vocabulary import Vocabulary, read_vocabulary
 from lowering.source import TextFiles
-from lowering.text.chat import compile_template
 from lowering.text.files import Document, reading
+from lowering.text.template import Template
 
 # The metadata has one key for the end of a text, and publishers list several. llama.cpp, too,
 # knows the others by their spelling.
@@ -26,8 +26,7 @@ def read_text_files(origin: str, metadata: Document) -> TextFiles:
 
     files = {"generation_config.json": _json({"eos_token_id": end_tokens})}
     if vocabulary.chat_template:
-        with reading(f"{origin}: tokenizer.chat_template"):
-            compile_template(vocabulary.chat_template)
+        Template(f"{origin}: tokenizer.chat_template", vocabulary.chat_template)  # or refuse it
         files["chat_template.jinja"] = vocabulary.chat_template.encode()
     if unknown := " and ".join(_unknown_settings(vocabulary, metadata)):
         warnings.warn(

@@ -1,0 +1,11 @@
+"""Characters that can stand in for others, because a text does not use them."""
+
+from collections.abc import Iterator
+
+# Rare ideographs are printable and have no case, so repr, filters and normalizers keep them.
+_FIRST, _END = 0x20000, 0x110000
+
+
+def unused_characters(text: str) -> Iterator[str]:
+    used = set(text)
+    return (character for character in map(chr, range(_FIRST, _END)) if character not in used)
