@@ -52,6 +52,9 @@ def test_ids_that_the_tokenizer_lacks_give_no_text(tokenizer):
 
 def test_a_long_run_of_stray_bytes_is_not_held_back():
     class StrayBytes:
+        def is_special(self, token):
+            return False
+
         def spell(self, token, opens_text):
             return b"\x80"
 
