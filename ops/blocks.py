@@ -42,9 +42,9 @@ def FromBlocks(codes: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Ten
     shifts = op.Cast(op.Range(op.Constant(value_int=0), 8, bits), to=TensorProto.UINT8)
     middle = op.Where(bits == 4, 8.0, op.Constant(value_float=128.0))
     mask = op.Cast(2.0 * middle - 1.0, to=TensorProto.UINT8)
-    unpacked = op.BitwiseAnd(
-        op.BitShift(op.Unsqueeze(codes, [-1]), shifts, direction="RIGHT"), mask
-    )
+    # OpenVINO shifts by a division that rounds, so no set bit may be shifted out.
+    masked = op.BitwiseAnd(op.Unsqueeze(codes, [-1]), op.BitShift(mask, shifts, direction="LEFT"))
+    unpacked = op.BitShift(masked, shifts, direction="RIGHT")
     scaled = op.Cast(unpacked, to=TensorProto.FLOAT) * op.Unsqueeze(scales, [-2, -1])
     values = scaled + op.Unsqueeze(offsets - middle * scales, [-2, -1])
     return op.Reshape(values, op.Concat(op.Shape(scales, end=-1), [-1], axis=0))
