@@ -22,6 +22,7 @@ from lowering.passes.join_attention_inputs import join_attention_inputs
 from lowering.passes.move_padding import move_padding, move_padding_on_device
 from lowering.passes.narrow_activations import choose_activation_type, narrow_activations
 from lowering.passes.pack_panels import pack_panels
+from lowering.passes.pad_rotary_table import pad_rotary_table
 from lowering.passes.split_blocks import split_blocks
 from lowering.passes.trim_positions import trim_positions
 from lowering.passes.use_stock_ops import use_stock_ops
@@ -63,6 +64,8 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
     if target.panels:
         pack_panels(model)
         yield "pack_panels"
+        pad_rotary_table(model)
+        yield "pad_rotary_table"
     else:
         split_blocks(model, target.stock_ops, narrow=target.on_device)
         yield "split_blocks"

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from numpy.random import Generator
 from onnx import TensorProto
 
-from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, require
+from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, size
 
 
@@ -24,6 +24,21 @@ def _rotary_table_sample(random: Generator) -> Case:
     positions = random.integers(1 << 17, size=(size(random, 3), size(random, 40)))
     frequencies = random.random(size(random, 70), np.float32)
     return Case([positions, frequencies], {"amplitude": random.uniform(1, 2)})
+
+
+def PaddedRotaryTable(
+    positions: Tensor, frequencies: Tensor, amplitude: float, spare: int
+) -> tuple[Tensor, Tensor]:
+    """The same table, worked out with `spare` more angles for each position, which it drops."""
+    padded = op.Pad(frequencies, op.Concat([0], op.Unsqueeze(spare, [0]), axis=0))
+    cos, sin = own.RotaryTable(positions, padded, amplitude=amplitude)
+    pairs = op.Shape(frequencies)
+    return op.Slice(cos, [0], pairs, [2]), op.Slice(sin, [0], pairs, [2])
+
+
+def _padded_rotary_table_sample(random: Generator) -> Case:
+    case = _rotary_table_sample(random)
+    return Case(case.inputs, {**case.attributes, "spare": size(random, 7)})
 
 
 def LastPositions(x: Tensor, wanted: Tensor, tokens_to_follow: Tensor, extra: int) -> Tensor:
@@ -46,4 +61,9 @@ def _last_positions_sample(random: Generator) -> Case:
 
 
 ROTARY_TABLE = Op(RotaryTable, _rotary_table_rule, _rotary_table_sample)
+PADDED_ROTARY_TABLE = Op(
+    PaddedRotaryTable,
+    lambda positions, speeds, amplitude, spare: _rotary_table_rule(positions, speeds, amplitude),
+    _padded_rotary_table_sample,
+)
 LAST_POSITIONS = Op(LastPositions, _last_positions_rule, _last_positions_sample, CPU | CUDA)
