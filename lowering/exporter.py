@@ -65,6 +65,7 @@ def export(
             source_fingerprint=fingerprint(weights),
             end_tokens=text.end_tokens,
         )
+        opened.close()
         write_manifest(staging, manifest)
     return folder
 

@@ -108,7 +108,7 @@ def rotary_frequencies(
         case YarnScaling():
             kept = _yarn_share_kept(head_width, theta, scaling)
             slowed = np.reciprocal(positions_per_radian * scaling.factor)
-            return slowed * (1 - kept) + frequencies * kept, _yarn_amplitude(scaling)
+            return slowed * (1 - kept) + frequencies * kept, yarn_amplitude(scaling)
         case PerPairScaling(divisors):
             if len(divisors) != len(frequencies):
                 raise LoweringError(
@@ -145,7 +145,7 @@ def _yarn_share_kept(head_width: int, theta: float, scaling: YarnScaling) -> NDA
     return kept
 
 
-def _yarn_amplitude(scaling: YarnScaling) -> float:
+def yarn_amplitude(scaling: YarnScaling) -> float:
     if scaling.attention_factor is not None:
         return scaling.attention_factor
     growth = 0.1 * math.log(max(scaling.factor, 1))

@@ -53,3 +53,5 @@ class Source:
     text: Callable[[], TextFiles] = TextFiles
     remote: bool = False
     """Whether `tensors` has to download."""
+    close: Callable[[], None] = lambda: None
+    """Is called after the last weight is read. It refuses a source whose files have changed."""

@@ -21,6 +21,8 @@ class Layout:
     """(origin, the file's contents) -> its Config."""
     stored_name: Callable[[str], str] = lambda name: name
     """The Spec's name for a weight -> the layout's."""
+    spellings: Callable[[str], list[str]] = lambda stored_name: [stored_name]
+    """The names that a tensor may be stored under, its usual one first."""
     is_harmless: Callable[[Spec, str], bool] = lambda spec, stored_name: False
     """Whether a stored tensor has no bearing on the result."""
     arrange: Callable[[Spec, str, Weight], Weight] = lambda spec, stored_name, weight: weight

@@ -1,62 +1,49 @@
 """Safetensors, in one file or in shards, as lazy weights."""
 
 import reprlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
-from pathlib import PureWindowsPath
+from collections.abc import Callable, Iterable
+from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-
 from lowering.passes.errors import LoweringError, refuse
-from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Weight
+from lowering.passes.weights import Weight
 from lowering.readers.folder import Folder
-from lowering.text.files import read_bytes, read_document
+from lowering.readers.safetensors_header import TYPES, read_header
 
-_TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
-# Pages that were read stay resident until their mapping closes. So each tensor gets a mapping of
-# its own, and only enough stay open for a recipe that joins a few tensors.
-_OPEN_TENSORS = 4
 
-
-def holds_weights(folder: Folder, weights_file: str) -> bool:
-    return folder.holds(weights_file) or folder.holds(_index_file(weights_file))
+def offers_weights(folder: Folder, weights_file: str) -> bool:
+    return folder.offers(weights_file) or folder.offers(_index_file(weights_file))
 
 
 def read_weights(
     folder: Folder, weights_file: str, is_harmless: Callable[[str], bool]
 ) -> tuple[str, dict[str, Weight]]:
     """The file that faults should name, and the tensors by their stored names."""
-
-    @lru_cache(_OPEN_TENSORS)
-    def open_tensor(shard: str, name: str) -> Any:
-        with _open(folder, shard) as file:
-            return file.get_slice(name)
-
-    def rows(shard: str, name: str, start: int, stop: int) -> NDArray[Any]:
-        values: NDArray[Any] = open_tensor(shard, name)[start:stop]
-        return values
-
     origin, shards = _find_shards(folder, weights_file)
+    return origin, read_shards(folder, origin, shards, is_harmless)
+
+
+def read_shards(
+    folder: Folder, origin: str, shards: Iterable[str], is_harmless: Callable[[str], bool]
+) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     homes: dict[str, str] = {}
     faults = []
     for shard in shards:
-        for name, shape, stored_type in _list_tensors(folder, shard):
+        header = read_header(folder, shard)
+        for name, entry in header.entries.items():
             if is_harmless(name):
                 continue
             if homes.setdefault(name, shard) != shard:
                 faults.append(f"tensor {name} is in both {homes[name]} and {shard}")
-            elif stored_type not in _TYPES:
-                faults.append(f"tensor {name} has type {stored_type}, not {' or '.join(_TYPES)}")
+            elif entry.dtype not in TYPES:
+                faults.append(f"tensor {name} has type {entry.dtype}, not {' or '.join(TYPES)}")
             else:
-                weights[name] = Weight(shape, _TYPES[stored_type], partial(rows, shard, name))
+                weights[name] = header.weight(name)
     refuse(origin, faults)
-    return origin, weights
+    return weights
 
 
 def _index_file(weights_file: str) -> str:
@@ -66,27 +53,28 @@ def _index_file(weights_file: str) -> str:
 def _find_shards(folder: Folder, weights_file: str) -> tuple[str, list[str]]:
     # The single file goes before an index, as in transformers.
     index_file = _index_file(weights_file)
-    folder.fetch([weights_file])
-    if folder.holds(weights_file):
+    folder.watch([weights_file])
+    if folder.offers(weights_file):
+        folder.fetch([weights_file])
         return folder.origin(weights_file), [weights_file]
-    folder.fetch([index_file])
-    if not folder.holds(index_file):
+    if not folder.offers(index_file):
+        folder.fetch([weights_file, index_file])  # offline, this says what the cache lacks
         raise LoweringError(
             f"{folder.name}: holds no {weights_file} or {index_file}{_pickle_hint(folder)}"
         )
 
     origin = folder.origin(index_file)
-    shards = _listed_shards(read_document(folder.path / index_file, origin), origin)
+    shards = _listed_shards(folder.document(index_file), origin)
     folder.fetch(shards)
     refuse(origin, (f"shard {shard} is missing" for shard in shards if not folder.holds(shard)))
     return origin, shards
 
 
 def _pickle_hint(folder: Folder) -> str:
-    pickles = sorted(path.name for path in folder.path.glob("*") if path.suffix in _PICKLES)
-    if not pickles and not folder.remote:
+    pickles = [file for file in folder.listing() if PurePath(file).suffix in _PICKLES]
+    if not pickles:
         return ""
-    names = ", ".join(pickles[:3]) or "pytorch_model.bin"
+    names = ", ".join(pickles[:3])
     return f"; pickled weights ({names}) can run code and are never read: use safetensors"
 
 
@@ -105,22 +93,3 @@ def _escapes(shard: str) -> bool:
     """Judged by name, since the hub's cache is made of links that do lead out of the folder."""
     path = PureWindowsPath(shard)  # knows both separators, and drives
     return bool(path.anchor) or ".." in path.parts
-
-
-def _list_tensors(folder: Folder, shard: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
-    with _open(folder, shard) as file:
-        for name in file.offset_keys():
-            tensor = file.get_slice(name)
-            yield name, tuple(tensor.get_shape()), tensor.get_dtype()
-
-
-@contextmanager
-def _open(folder: Folder, shard: str) -> Iterator[Any]:
-    try:
-        with safe_open(folder.path / shard, "numpy") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        origin = folder.origin(shard)
-        read_bytes(folder.path / shard, origin, limit=0)  # which knows some plainer causes
-        fault = f"is cut off, or is not a safetensors file ({error})"
-        raise LoweringError(f"{origin}: {fault}") from error

@@ -59,6 +59,7 @@ class Trainer:
 
         self._parameters = parameters = load_parameters(weights, self._trained)
         model = training_graph(self.spec, weights, list(self._trained))
+        opened.close()
         self._backpropagation = Backpropagation(model, parameters, threads)
         self._adam = Adam(parameters.flat_trained, parameters.flat_gradient, threads)
 

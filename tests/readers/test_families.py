@@ -49,6 +49,10 @@ CASES = {
         {"rope_scaling": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
         {"rope_scaling": YARN},
     ),
+    "yarn as its authors wrote it, with a null factor": (
+        {"rope_scaling": {**YARN, "factor": None, "finetuned": True, "attn_factor": 1}},
+        {"rope_scaling": None},
+    ),
     "yarn with an attention factor": (
         {"rope_scaling": {**YARN, "attention_factor": 0.8}},
         {"rope_scaling": YARN},

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import tracemalloc
 
@@ -8,6 +9,7 @@ from readers.tiny import INDEX, arrays, load, refusal, write_shards
 from safetensors.numpy import save_file
 from safetensors.torch import save_file as save_torch_file
 
+from lowering import LoweringError
 from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 99\n"
@@ -145,7 +147,32 @@ def test_pickled_weights_are_refused_by_name(config_file):
     assert "pickled weights (pytorch_model.bin)" in refusal(folder)
 
 
-def test_an_adapter_is_not_silently_left_out(checkpoint):
-    folder = checkpoint()
-    (folder / "adapter_config.json").write_text("{}")
-    assert "adapter_config.json: adapters are not supported" in refusal(folder)
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"data_offsets": [4, 1924]},
+        {"data_offsets": [0, -1]},
+        {"shape": [20, 25]},
+        {"shape": [2**62, 2**62]},
+        {"shape": "wide"},
+        {"dtype": None},
+    ],
+)
+def test_a_header_that_misplaces_a_tensor_is_refused(checkpoint, entry):
+    path = checkpoint() / "model.safetensors"
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    header[HEAD] |= entry
+    header = json.dumps(header).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
+    assert refusal(path.parent).startswith(f"{path}: is cut off, or is not a safetensors file")
+
+
+def test_no_damaged_byte_in_the_header_gives_a_traceback(checkpoint):
+    path, random = checkpoint() / "model.safetensors", np.random.default_rng(0)
+    content = path.read_bytes()
+    for at in random.choice(8 + int.from_bytes(content[:8], "little"), 200, replace=False):
+        path.write_bytes(content[:at] + bytes([random.integers(32, 127)]) + content[at + 1 :])
+        with contextlib.suppress(LoweringError):
+            arrays(path.parent)

@@ -2,13 +2,16 @@ import json
 import subprocess
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
-from readers.running import exported
+from readers.running import exported, largest_error, logits_of, random_model
 from readers.tiny import CONFIG, refusal, spec_of
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
+from transformers import AutoModelForCausalLM
 
 from lowering.readers import read
 
@@ -67,7 +70,7 @@ def test_an_unknown_key_in_a_spec_is_refused_with_a_guess(config_file):
 
 
 @pytest.mark.parametrize(
-    "path", ["./a/b", "../a", "/a/b", "a/b/c", "a", "a/b.gguf", "a/b.json", "a/b/../c.gguf"]
+    "path", ["./a/b", "../a", "/a/b", "a/b/c.json", "a", "a/b.gguf", "a/b.json", "a/b/../c.gguf"]
 )
 def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
@@ -89,3 +92,33 @@ def test_a_local_source_does_not_import_the_hubs_library(checkpoint):
     modules = subprocess.check_output([sys.executable, "-c", code, checkpoint()], text=True).split()
     assert "lowering.readers.hub" in modules
     assert "huggingface_hub" not in modules
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+@pytest.mark.parametrize("name", ["~", "~/config.json"])
+def test_a_tilde_is_the_home_folder(checkpoint, monkeypatch, kind, name):
+    monkeypatch.setenv("HOME", str(folder := checkpoint()))
+    assert spec_of(kind(name)) == spec_of(folder)
+
+
+@pytest.mark.parametrize("name", ["FSDPQwen3ForCausalLM", "DDPQwen3ForCausalLM", "Qwen3Model"])
+@pytest.mark.parametrize("prefix", ["", "model.model."])
+def test_a_checkpoint_saved_from_a_wrapper_or_a_bare_decoder_gives_transformers_logits(
+    tmp_path, name, prefix
+):
+    config = CONFIG | {"model_type": "qwen3", "architectures": [name], "tie_word_embeddings": True}
+    decoder = random_model(tmp_path, config).model.state_dict()
+    save_file(
+        {prefix + key: one.numpy() for key, one in decoder.items()}, tmp_path / "model.safetensors"
+    )
+    expected = logits_of(AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False))
+    assert largest_error(exported(tmp_path, tmp_path), expected) < 1e-3
+
+
+def test_a_bare_decoder_is_refused_if_it_lacks_its_head_or_has_another(checkpoint, tensors):
+    for name in list(tensors):
+        tensors[name.removeprefix("model.")] = tensors.pop(name)
+    tensors["score.weight"] = tensors.pop("lm_head.weight")
+    message = refusal(checkpoint(architectures=["LlamaModel"]))
+    assert "lm_head.weight is missing" in message
+    assert "score.weight is not part of the model" in message

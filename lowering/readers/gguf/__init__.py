@@ -17,4 +17,5 @@ def read_gguf(folder: Folder, file: str) -> Source:
         read_config(header),
         tensors=partial(read_tensors, header),
         text=partial(read_text_files, header.origin, header.metadata),
+        close=folder.close,
     )

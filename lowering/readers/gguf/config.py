@@ -13,6 +13,8 @@ from lowering.passes.weights import FLOAT32
 from lowering.readers.draft import Draft
 from lowering.readers.gguf.architectures import ARCHITECTURES
 from lowering.readers.gguf.header import Header
+from lowering.readers.gguf.lost_windows import restore_window
+from lowering.readers.gguf.ollama import EPSILON, HEAD_WIDTH, ROTATED_WIDTH, read_ollama_keys
 from lowering.readers.gguf.rope import ROPE_KEYS, read_rope
 from lowering.readers.gguf.weights import PLAIN_TYPES
 from lowering.source import Config
@@ -32,10 +34,11 @@ KEYS = {
 _WINDOW = "attention.sliding_window"
 _LOOP_KEYS = {"loop_count": "loop.num", "loop_window": "loop.window_size"}
 _HEAD_WIDTHS = {
+    HEAD_WIDTH: "a second head width",
     "attention.value_length": "another width for values",
-    "rope.dimension_count": "rotating only part of a head",
+    ROTATED_WIDTH: "rotating only part of a head",
 }
-_KNOWN_KEYS = {*KEYS.values(), _WINDOW, *_LOOP_KEYS.values(), *_HEAD_WIDTHS, *ROPE_KEYS}
+_KNOWN_KEYS = {*KEYS.values(), _WINDOW, *_LOOP_KEYS.values(), *_HEAD_WIDTHS, *ROPE_KEYS, EPSILON}
 
 # Features that we lack, with the values that leave them off.
 _NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
@@ -49,6 +52,7 @@ _NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
     "attention.max_alibi_bias": (0,),
     "attention.clamp_kqv": (0,),
+    "rope.mrope_section": ([],),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.yarn_ext_factor": (1, -1),
     "rope.scaling.yarn_log_multiplier": (0,),
@@ -63,8 +67,9 @@ _BIASES = {
 
 
 def read_config(header: Header) -> Config:
-    draft = Draft(header.metadata, {})
+    draft = Draft(dict(header.metadata), {})
     prefix = _architecture(header.origin, draft)
+    read_ollama_keys(draft, prefix, header)
     draft.values["architecture"] = prefix
     for field, key in KEYS.items():
         draft.take(field, f"{prefix}.{key}")
@@ -106,6 +111,8 @@ def _read_tensor_names(draft: Draft, header: Header) -> None:
 
 def _read_window(draft: Draft, prefix: str) -> None:
     key = f"{prefix}.{_WINDOW}"
+    if key not in draft.document:
+        restore_window(draft)
     if not (window := draft.parse(key, int | None)):
         return
     if ARCHITECTURES[prefix].windows:

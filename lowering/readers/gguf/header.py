@@ -16,7 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueTy
 
 from lowering.passes.errors import LoweringError
 from lowering.readers.folder import Folder
-from lowering.text.files import Document, reading, refuse_pointer
+from lowering.text.files import Document
 
 MAGIC = b"GGUF"
 
@@ -42,13 +42,11 @@ class StoredTensor:
         block_size, block_bytes = GGML_QUANT_SIZES[self.kind]
         return math.prod(self.shape) // block_size * block_bytes
 
-    def read(self, start: int, stop: int) -> bytes:
-        """Some of its bytes. They are not mapped, since mapped pages stay resident."""
-        with reading(self.folder.origin(self.file)), self.folder.open(self.file) as stream:
-            stream.seek(self.offset + start)
-            if len(content := stream.read(stop - start)) < stop - start:
-                raise EOFError("it was cut off after it was opened")
-            return content
+    def peek(self) -> bytes:
+        """Read a small tensor without downloading its file."""
+        with self.folder.stream(self.file) as stream:
+            stream.seek(self.offset)
+            return stream.read(self.nbytes)
 
 
 @dataclass(frozen=True)
@@ -59,8 +57,7 @@ class Header:
 
 
 def read_header(folder: Folder, file: str) -> Header:
-    with reading(folder.origin(file)), folder.open(file) as stream:
-        refuse_pointer(stream, folder.origin(file))
+    with folder.stream(file) as stream:
         return _Parser(stream, folder, file).header()
 
 

@@ -35,7 +35,7 @@ def _part(name: re.Match[str], number: int) -> str:
 
 
 def _read_headers(folder: Folder, files: list[str]) -> list[Header]:
-    refuse(folder.name, (f"{file} is missing" for file in files if not folder.offers(file)))
+    refuse(folder.name, (f"{file} is missing" for file in files if not folder.may_offer(file)))
     return [read_header(folder, file) for file in files]
 
 

@@ -1,5 +1,7 @@
 """Rope scaling, which GGUF keeps in metadata, or for Llama 3 in a tensor of divisors."""
 
+import math
+
 import numpy as np
 
 from lowering.passes.validate_sizes import LIMITS
@@ -7,7 +9,7 @@ from lowering.readers.draft import Draft
 from lowering.readers.gguf.header import Header
 from lowering.readers.gguf.weights import PLAIN_TYPES
 from lowering.readers.scaling import extend_context, validated_scaling
-from lowering.rope import LinearScaling, PerPairScaling, YarnScaling
+from lowering.rope import LinearScaling, PerPairScaling, YarnScaling, yarn_amplitude
 
 DIVISORS = "rope_freqs.weight"
 
@@ -20,13 +22,13 @@ _KEYS = {
         "beta_fast": "yarn_beta_fast",
         "beta_slow": "yarn_beta_slow",
         "truncate": "yarn_truncate",
-        "attention_factor": "yarn_attn_factor",
     },
 }
 _OLD_FACTOR = "rope.scale_linear"
+_AMPLITUDE = "yarn_attn_factor"
 ROPE_KEYS = {
     _OLD_FACTOR,
-    *(f"rope.scaling.{key}" for key in ("type", "finetuned", *_KEYS["yarn"].values())),
+    *(f"rope.scaling.{key}" for key in ("type", "finetuned", _AMPLITUDE, *_KEYS["yarn"].values())),
 }
 
 
@@ -46,8 +48,25 @@ def read_rope(draft: Draft, prefix: str, header: Header) -> None:
     elif kind == "yarn" or (kind == "linear" and given["factor"] not in (None, 0, 1)):
         draft.set("rope_scaling", validated_scaling(draft, name, kind, _KEYS[kind], given), name)
         extend_context(draft)
+        _check_amplitude(draft, f"{name}.{_AMPLITUDE}")
     if DIVISORS in header.tensors:
         _read_divisors(draft, header)
+
+
+def _check_amplitude(draft: Draft, key: str) -> None:
+    """Accept the key only where it restates the amplitude that llama.cpp derives without it.
+
+    The converter fills it from `attention_factor`, which is the amplitude, or from `attn_factor`,
+    which multiplies the derived one. Even 1 has two meanings, and the file does not say which.
+    """
+    scaling, given = draft.values["rope_scaling"], draft.parse(key, float | None)
+    if isinstance(scaling, YarnScaling) and given is not None:
+        derived = yarn_amplitude(scaling)
+        if not math.isclose(given, derived, rel_tol=1e-4):
+            draft.faults.append(
+                f"{draft.show(key)} may be YaRN's amplitude or a multiplier of it, and llama.cpp "
+                f"uses {derived:.4f} either way; export the model's safetensors"
+            )
 
 
 def _read_divisors(draft: Draft, header: Header) -> None:
@@ -61,5 +80,5 @@ def _read_divisors(draft: Draft, header: Header) -> None:
         draft.faults.append(f"tensor {DIVISORS} is not supported together with YaRN")
     else:
         factor = scaling.factor if isinstance(scaling, LinearScaling) else 1
-        divisors = np.frombuffer(tensor.read(0, tensor.nbytes), PLAIN_TYPES[tensor.kind]).tolist()
+        divisors = np.frombuffer(tensor.peek(), PLAIN_TYPES[tensor.kind]).tolist()
         draft.set("rope_scaling", PerPairScaling(tuple(factor * one for one in divisors)), DIVISORS)

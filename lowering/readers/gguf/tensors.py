@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from rich.filesize import decimal
@@ -12,7 +12,7 @@ from lowering.passes.weights import FLOAT32, Weight
 from lowering.readers.gguf.architectures import ARCHITECTURES
 from lowering.readers.gguf.header import Header, StoredTensor
 from lowering.readers.gguf.rope import DIVISORS
-from lowering.readers.gguf.weights import is_dequantized, is_readable, lazy_weight
+from lowering.readers.gguf.weights import is_dequantized, is_readable, lazy_weight, scaled
 from lowering.readers.layout import renamer
 from lowering.readers.rotary_rows import split_rotary_pairs
 from lowering.source import Tensors
@@ -37,6 +37,9 @@ _MODULES = {
 }
 stored_name = renamer(_MODULES)
 
+# They are for runtimes that round activations or the cache to 4 or 8 bits, which we do not.
+_ROUNDING_SCALES = (".input_scale", ".k_scale", ".v_scale")
+
 
 def is_rotated(name: str) -> bool:
     return ".attn_q." in name or ".attn_k." in name
@@ -50,7 +53,9 @@ def read_tensors(header: Header, spec: Spec) -> Tensors:
         if not is_readable(tensor)
     )
     refuse(header.origin, faults)
-    _warn_of_growth(header.origin, list(filter(is_dequantized, tensors.values())))
+    scales = {name: tensors.pop(scale) for name, scale in _scale_names(tensors).items()}
+    widened = [one for name, one in tensors.items() if is_dequantized(one) or name in scales]
+    _warn_of_growth(header.origin, [one for one in widened if one.kind.name != "F32"])
     paired = ARCHITECTURES[header.metadata["general.architecture"]].paired_rows
 
     def weight(name: str) -> Weight:
@@ -59,12 +64,27 @@ def read_tensors(header: Header, spec: Spec) -> Tensors:
             return lazy_weight(tensors[name], arrange)
         return lazy_weight(tensors[name])
 
-    return Tensors(header.origin, {name: weight(name) for name in tensors}, stored_name)
+    weights = {name: weight(name) for name in tensors}
+    weights |= {name: scaled(weights[name], lazy_weight(scale)) for name, scale in scales.items()}
+    return Tensors(header.origin, weights, stored_name)
+
+
+def _scale_names(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
+    """Find the matrices that have one number beside them to multiply by, as NVFP4's do."""
+    return {
+        name: scale
+        for name, tensor in tensors.items()
+        if len(tensor.shape) == 2 and name.endswith(".weight") and name != "token_embd.weight"
+        if (scale := name.removesuffix("weight") + "scale") in tensors
+        if tensors[scale].shape == (1,)
+    }
 
 
 def _is_weight(spec: Spec, name: str) -> bool:
     """The divisors are in the Spec already, and one loop has no use for gates."""
-    return name != DIVISORS and (spec.loop_count > 1 or ".loop_gate." not in name)
+    if name == DIVISORS or name.endswith(_ROUNDING_SCALES):
+        return False
+    return spec.loop_count > 1 or ".loop_gate." not in name
 
 
 def _warn_of_growth(origin: str, tensors: Collection[StoredTensor]) -> None:

@@ -1,6 +1,5 @@
 """A stored tensor as a lazy Weight, in its own type where we have that type."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -49,12 +48,16 @@ def lazy_weight(
     return Weight.quantized(tensor.shape, codes)
 
 
+def scaled(weight: Weight, scale: Weight) -> Weight:
+    """Multiply a matrix by its one scale, which llama.cpp applies to each product instead."""
+
+    @np.errstate(all="ignore")  # validation refuses what is not finite
+    def multiplied(rows: NDArray[Any]) -> NDArray[Any]:
+        product: NDArray[Any] = rows * scale.widened().whole()
+        return product
+
+    return weight.widened().mapped(multiplied, FLOAT32)
+
+
 def _stored(tensor: StoredTensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Weight:
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
-
-    def rows(start: int, stop: int) -> NDArray[Any]:
-        tensor.folder.fetch([tensor.file])
-        content = tensor.read(start * row_bytes, stop * row_bytes)
-        return np.frombuffer(content, dtype).reshape(stop - start, *shape[1:])
-
-    return Weight(shape, dtype, rows)
+    return tensor.folder.weight(tensor.file, tensor.offset, shape, dtype)

@@ -24,10 +24,15 @@ _MODULES = {
 }
 
 
+def _spellings(stored_name: str) -> list[str]:
+    """transformers adds or removes the decoder's prefix, so it loads a decoder saved alone."""
+    return [stored_name, stored_name.removeprefix("model."), f"model.{stored_name}"]
+
+
 def _is_harmless(spec: Spec, stored_name: str) -> bool:
-    if stored_name.startswith("model.gate_projections."):
+    if stored_name.removeprefix("model.").startswith("gate_projections."):
         return spec.architecture == "iquestloopcoder" and spec.loop_count == 1
-    return stored_name.endswith(".rotary_emb.inv_freq")
+    return f".{stored_name}".endswith(".rotary_emb.inv_freq")
 
 
 HUGGING_FACE = Layout(
@@ -36,5 +41,6 @@ HUGGING_FACE = Layout(
     typical_keys={"model_type", "architectures", "rope_theta", *COMMON_KEYS.values()},
     read_config=read_config,
     stored_name=renamer(_MODULES),
+    spellings=_spellings,
     is_harmless=_is_harmless,
 )

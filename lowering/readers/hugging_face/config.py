@@ -1,5 +1,6 @@
 """Map config.json to the Spec's fields: strict about what changes the result, relaxed otherwise."""
 
+import re
 from collections.abc import Iterator
 
 from lowering.passes.errors import refuse
@@ -13,6 +14,16 @@ from lowering.source import Config
 from lowering.text.files import Document
 
 _WEIGHT_TYPES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
+
+# Training saves the name of whatever class held the model. PyTorch's sharding puts a prefix before
+# the model's own, and the wrappers' names say nothing of what is inside.
+_SHARDING_PREFIX = re.compile("^(FSDP|DDP|Replicate)+")
+_WRAPPERS = (
+    "OptimizedModule",
+    "PeftModelForCausalLM",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+)
 
 
 def read_config(origin: str, document: Document) -> Config:
@@ -40,11 +51,18 @@ def _family(origin: str, document: Document) -> Family:
     return FAMILIES[model_type]
 
 
+def _is_class_of(family: Family, name: str) -> bool:
+    """The decoder alone counts too: with a tied head, it has all the weights of the model."""
+    decoders = (whole.replace("ForCausalLM", "Model") for whole in family.classes)
+    known = {one.lower() for one in (*family.classes, *decoders, *_WRAPPERS)}
+    return _SHARDING_PREFIX.sub("", name).lower() in known
+
+
 def _other_model(draft: Draft, family: Family) -> Iterator[str]:
     """Signs that the checkpoint is not what its `model_type` says."""
     model_type = draft.show("model_type")
     for name in draft.parse("architectures", list[str] | None) or ():
-        if name not in family.classes:
+        if not _is_class_of(family, name):
             yield f"architectures names {name}, but {model_type} is read as {family.classes[0]}"
 
     if not family.ships_code:

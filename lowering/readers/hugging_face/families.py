@@ -44,7 +44,7 @@ _ATTENTION_BIAS = {
 
 _LLAMA = Family(
     architecture="llama",
-    classes=("LlamaForCausalLM", "LLaMAForCausalLM"),
+    classes=("LlamaForCausalLM",),
     defaults={
         "vocab_size": 32000,
         "max_position_embeddings": 2048,

@@ -31,7 +31,10 @@ _KEYS: dict[str, dict[str, str]] = {
         "mscale_all_dim": "mscale_all_dim",
     },
 }
-_KEYS_OF_ANY_TYPE = {"rope_type", "type", "rope_theta", _ORIGINAL_CONTEXT}
+_KEYS_OF_ANY_TYPE = {"rope_type", "type", "rope_theta", _ORIGINAL_CONTEXT, "finetuned"}
+
+# Keys that transformers ignores and other runtimes apply. At 1 they change nothing in any.
+_NEUTRAL_AT_ONE = ("partial_rotary_factor", "attn_factor", "extrapolation_factor")
 
 
 def read_rope(draft: Draft) -> None:
@@ -76,7 +79,7 @@ def _scaling(draft: Draft, name: str, block: Document) -> RopeScaling | None:
     draft.faults += (
         f"{name}.{key} ({reprlib.repr(value)}) is not supported with rope type {kind!r}"
         for key, value in given.items()
-        if key not in known and (key, value) != ("partial_rotary_factor", 1)
+        if key not in known and not (key in _NEUTRAL_AT_ONE and value == 1)
     )
     if kind == "default":
         return None
@@ -85,4 +88,9 @@ def _scaling(draft: Draft, name: str, block: Document) -> RopeScaling | None:
     given[_ORIGINAL_CONTEXT] = draft.document.get(
         _ORIGINAL_CONTEXT, given.get(_ORIGINAL_CONTEXT, draft.get("max_position_embeddings"))
     )
+    if kind == "yarn" and block.get("factor", 1) is None:
+        # As in transformers, a null factor is how far the context was stretched.
+        context, original = draft.size("maximum_context"), given[_ORIGINAL_CONTEXT]
+        if context and isinstance(original, int | float) and original > 0:
+            given["factor"] = context / original
     return validated_scaling(draft, name, kind, _KEYS[kind], given)

@@ -39,6 +39,12 @@ REFUSED = [
     ({"llama.rope.scaling.type": "yarn"}, {}, "llama.rope.scaling.factor (None)"),
     ({"llama.rope.scaling.factor": math.nan}, {}, "llama.rope.scaling.factor (nan)"),
     ({**YARN, "llama.rope.scaling.attn_factor": 2.0}, {}, "attn_factor (2.0) is not supported"),
+    ({**YARN, "llama.rope.scaling.yarn_attn_factor": 1.0}, {}, "yarn_attn_factor (1.0) may be"),
+    ({**YARN, "llama.rope.scaling.yarn_attn_factor": 0.878}, {}, "yarn_attn_factor (0.878) may"),
+    ({"llama.attention.head_dim": 8, "llama.attention.key_length": 6}, {}, "head_dim (8) is not"),
+    ({"llama.attention.head_dim": 6}, {"blk.0.attn_q.bias": np.ones(24, "f4")}, "shows Ollama's"),
+    ({"llama.rope.mrope_section": [1, 1, 1]}, {}, "mrope_section ([1, 1, 1]) is not supported"),
+    ({}, {"blk.0.ffn_up.scale": np.ones(10, np.float32)}, "blk.0.ffn_up.scale is not part"),
     (YARN, DIVISORS, "rope_freqs.weight is not supported together with YaRN"),
     ({}, {"rope_freqs.weight": np.ones(4, np.float32)}, "has 4 divisors"),
     ({}, {"rope_freqs.weight": np.zeros(3, np.float32)}, "rope_freqs.weight.per_pair.divisors.0"),
@@ -87,6 +93,8 @@ def test_qwen_is_not_read_as_a_llama(gguf_file, metadata, changed, reason):
         {"llama.rope.scaling.type": "none", "llama.rope.scaling.factor": 4.0},
         {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 1.0},
         {"llama.attention.sliding_window": 0, "llama.loop.num": 1},
+        {"llama.attention.layer_norm_epsilon": 0.5},
+        {"llama.attention.layer_norm_epsilon": 1e-6, "llama.attention.layer_norm_rms_epsilon": ...},
     ],
 )
 def test_metadata_that_changes_nothing_is_ignored(gguf_file, config_file, metadata):
@@ -102,6 +110,34 @@ def test_metadata_that_changes_nothing_is_ignored(gguf_file, config_file, metada
 )
 def test_linear_scaling_has_an_old_key_and_joins_divisors(gguf_file, metadata, changed, scaling):
     assert spec_of(gguf_file(metadata, changed)).rope_scaling == scaling
+
+
+MISTRAL_7B = {
+    "llama.embedding_length": 4096,
+    "llama.block_count": 32,
+    "llama.attention.head_count": 32,
+    "llama.attention.head_count_kv": 8,
+    "llama.feed_forward_length": 14336,
+    "llama.context_length": 32768,
+    "llama.rope.freq_base": 1e4,
+}
+
+
+@pytest.mark.parametrize(
+    ("metadata", "window"),
+    [
+        (MISTRAL_7B, 4096),
+        ({"general.name": "mistralai_mistral-7b-instruct-v0.1"}, 4096),
+        ({"general.base_model.0.name": "Mistral 7B v0.1"}, 4096),
+        ({"general.name": "Mistral 7B v0.2"}, None),
+        (MISTRAL_7B | {"llama.rope.freq_base": 1e6}, None),
+        (MISTRAL_7B | {"llama.attention.head_count_kv": 32}, None),
+        (MISTRAL_7B | {"llama.attention.sliding_window": 0}, None),
+        (MISTRAL_7B | YARN, None),
+    ],
+)
+def test_the_first_mistral_gets_back_its_window(gguf_file, metadata, window):
+    assert spec_of(gguf_file(metadata)).sliding_window == window
 
 
 def test_yarn_extends_a_context_that_was_left_unscaled(gguf_file):

@@ -1,7 +1,9 @@
+import gguf
 import numpy as np
 import onnx_ir
 import pytest
-from readers.gguf.writing import contents, converted, write_file
+import torch
+from readers.gguf.writing import contents, converted, random_blocks, write_file
 from readers.running import IDS, PARITY, exported, largest_error, logits_of, random_model, recorded
 from readers.tiny import CONFIG, spec_of
 
@@ -10,7 +12,7 @@ from lowering.targets import TARGETS
 BASE = {**CONFIG, "num_attention_heads": 8, "head_dim": 16}
 ORIGINAL = {"original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
-YARN = {"type": "yarn", "factor": 4.0, "beta_fast": 2.0, "beta_slow": 0.5, "attention_factor": 0.8}
+YARN = {"type": "yarn", "factor": 4.0, "beta_fast": 2.0, "beta_slow": 0.5}
 
 # A config's changes, and the metadata that stands for them.
 CASES = {
@@ -32,7 +34,16 @@ CASES = {
             "qwen2.rope.scaling.original_context_length": 16,
             "qwen2.rope.scaling.yarn_beta_fast": 2.0,
             "qwen2.rope.scaling.yarn_beta_slow": 0.5,
-            "qwen2.rope.scaling.yarn_attn_factor": 0.8,
+            "qwen2.rope.scaling.yarn_attn_factor": 1.1386,
+        },
+    ),
+    "llama from Ollama": (
+        {},
+        {
+            "llama.attention.head_dim": 16,
+            "llama.attention.value_length": 16,
+            "llama.rope.dimension_count": 3,
+            "llama.attention.layer_norm_epsilon": 1e-5,
         },
     ),
     "qwen3": ({"model_type": "qwen3"}, {}),
@@ -61,6 +72,28 @@ def test_the_looped_layout_gives_the_recorded_logits(tmp_path, target):
     session = exported(PARITY / "loop-small.gguf", tmp_path, target)
     assert session.spec == spec_of(PARITY / "loop-small")
     assert largest_error(session, *recorded("loop-small")) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:.*are dequantized")
+def test_each_nvfp4_matrix_is_multiplied_by_its_scale(tmp_path):
+    config = CONFIG | {"hidden_size": 64, "intermediate_size": 64, "attention_bias": True}
+    model, random = random_model(tmp_path, config), np.random.default_rng(0)
+    packed, scales = {}, {}
+    for name, weight in model.state_dict().items():
+        if weight.ndim == 2 and "embed" not in name:
+            packed[name] = random_blocks(random, "NVFP4", weight.shape)
+            scales[name] = random.uniform(2, 6, 1).astype(np.float32)
+            values = gguf.dequantize(packed[name], gguf.GGMLQuantizationType.NVFP4)
+            weight.copy_(torch.from_numpy(values * scales[name]))
+    metadata, tensors = converted(config, model.state_dict())
+    for (name, blocks), scale in zip(
+        converted(config, packed)[1].items(), scales.values(), strict=True
+    ):
+        module = name.removesuffix(".weight")
+        tensors |= {name: ("NVFP4", blocks), f"{module}.scale": scale}
+        tensors[f"{module}.input_scale"] = scale / 7
+    session = exported(write_file(tmp_path / "model.gguf", metadata, tensors), tmp_path)
+    assert largest_error(session, logits_of(model)) < 1e-3
 
 
 def test_every_tensor_of_an_80_block_looped_model_is_used(tmp_path):

@@ -1,0 +1,40 @@
+"""Find what a source's name stands for: a folder or a file, on disk or on the hub."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowering.passes.errors import LoweringError
+from lowering.readers.folder import Folder
+from lowering.readers.hub import HUB_NAME, open_snapshot
+from lowering.text.files import reading
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: Folder
+    file: str | None = None
+    """The one file that was named, if it was not the folder."""
+    tag: str | None = None
+    """A word in the name of the GGUF file that is meant."""
+
+
+def locate(source: str | os.PathLike[str], revision: str | None) -> Location:
+    """Only a string can name a model on the hub, and only there does `revision` count."""
+    # Unlike Path's method, this leaves alone a name like ~draft that is no user's.
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    with reading(path):
+        if path.is_dir():
+            return Location(Folder(str(path), path))
+        if path.is_file():
+            return Location(Folder(str(path.parent), path.parent), path.name)
+    if not (isinstance(source, str) and (name := HUB_NAME.fullmatch(source))):
+        raise LoweringError(f"{source}: no such file or folder")
+    if Path(path.parts[0]).is_dir():
+        # A slip in a local path must not fetch a stranger's model of that name.
+        raise LoweringError(
+            f"{source}: no such file or folder (it is not taken for a hub id, "
+            f"because the folder {path.parts[0]} exists here)"
+        )
+    snapshot = open_snapshot(name["repository"], name["subfolder"] or "", revision)
+    return Location(Folder(snapshot.name, snapshot.path, snapshot), name["file"], name["tag"])

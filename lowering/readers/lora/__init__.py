@@ -1,0 +1,82 @@
+"""A PEFT LoRA adapter, read as its base model with the adapter merged in."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from lowering.passes.errors import LoweringError
+from lowering.readers.checkpoint import read_tensors
+from lowering.readers.folder import Folder
+from lowering.readers.hugging_face import HUGGING_FACE
+from lowering.readers.locating import locate
+from lowering.readers.lora.adapter import CONFIG_FILE, WEIGHTS_FILE, Adapter, read_changes
+from lowering.readers.lora.settings import Settings, read_settings
+from lowering.readers.shards import offers_weights
+from lowering.readers.text import read_adapted_text
+from lowering.source import Source, Tensors
+from lowering.spec import Spec
+
+_PICKLED_FILE = "adapter_model.bin"
+
+
+def is_adapter(folder: Folder) -> bool:
+    """A config with no adapter weights, beside a whole model's, is left over from a merge."""
+    folder.watch([CONFIG_FILE, WEIGHTS_FILE])
+    if not folder.offers(CONFIG_FILE):
+        return False
+    return folder.offers(WEIGHTS_FILE) or folder.offers(_PICKLED_FILE) or not _is_whole(folder)
+
+
+def read_adapter(folder: Folder) -> Source:
+    """Read the two configs and the adapter's header. Weights are merged as they are read."""
+    settings = read_settings(folder.origin(CONFIG_FILE), folder.document(CONFIG_FILE))
+    if not folder.may_offer(WEIGHTS_FILE):
+        pickled = f"; pickled weights ({_PICKLED_FILE}) can run code and are never read"
+        hint = pickled if folder.offers(_PICKLED_FILE) else ""
+        raise LoweringError(f"{folder.name}: holds no {WEIGHTS_FILE}{hint}")
+    base, config_file = _base(folder, settings), HUGGING_FACE.config_file
+    config = HUGGING_FACE.read_config(base.origin(config_file), base.document(config_file))
+    adapter = Adapter(folder.origin(WEIGHTS_FILE), settings, read_changes(folder), config)
+
+    def tensors(spec: Spec) -> Tensors:
+        base_spec = replace(spec, tied_embeddings=adapter.base_is_tied)
+        return adapter.merged(spec, read_tensors(base, HUGGING_FACE, base_spec))
+
+    def close() -> None:
+        folder.close()
+        base.close()
+
+    return Source(
+        adapter.merged_config(),
+        tensors=tensors,
+        text=partial(read_adapted_text, folder, base),
+        remote=bool(folder.remote or base.remote),
+        close=close,
+    )
+
+
+def _is_whole(folder: Folder) -> bool:
+    return offers_weights(folder, HUGGING_FACE.weights_file)
+
+
+def _base(folder: Folder, settings: Settings) -> Folder:
+    name = settings.base_model_name_or_path
+    if _is_whole(folder):
+        # transformers puts the adapter on these weights, and PEFT on those that its config names.
+        if name != folder.name and Path(name).resolve() != folder.path.resolve():
+            raise LoweringError(
+                f"{folder.name}: holds both a whole model and {WEIGHTS_FILE}; remove that file "
+                "if it is merged already, or else move the adapter to a folder of its own"
+            )
+        return folder
+    field = f"{folder.origin(CONFIG_FILE)}: base_model_name_or_path ({name!r})"
+    try:
+        location = locate(name, settings.revision)
+    except LoweringError as error:
+        raise LoweringError(f"{field} cannot be read\n{error}") from error
+    base = location.folder
+    if location.file or location.tag or not base.may_offer(HUGGING_FACE.config_file):
+        raise LoweringError(f"{field} is not a folder with a {HUGGING_FACE.config_file}")
+    if is_adapter(base):
+        raise LoweringError(f"{field} holds an adapter too; merge that one first")
+    return base

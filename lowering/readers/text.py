@@ -1,0 +1,87 @@
+"""Fetch and collect the tokenizer, chat template and end tokens that lie in a folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from lowering.passes.errors import LoweringError
+from lowering.readers.folder import Folder
+from lowering.source import TextFiles
+from lowering.text.collect import TEXT_FILES, collect_text_files
+
+VOCABULARY_FILES = [file for file in TEXT_FILES if file.startswith(("tokenizer.", "tekken."))]
+_SETTINGS = "tokenizer_config.json"
+_TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
+
+# Files that a key of tokenizer_config.json can stand in for.
+_STAND_INS = {
+    _TEMPLATE: "chat_template",
+    "special_tokens_map.json": "eos_token",
+    "added_tokens.json": "added_tokens_decoder",
+}
+
+
+def read_text(folder: Folder) -> TextFiles:
+    _prepare(folder)
+    return collect_text_files(folder.path)
+
+
+def read_adapted_text(adapter: Folder, base: Folder) -> TextFiles:
+    """Take the tokenizer that the adapter was saved with, and the rest from its base."""
+    _prepare(adapter, is_adapter=True)
+    homes = {file: adapter for file in TEXT_FILES if adapter.holds(file)}
+    inherited = [_CONFIG, _GENERATION]
+    if homes.keys().isdisjoint(VOCABULARY_FILES):
+        _prepare(base)
+        inherited += VOCABULARY_FILES if _SETTINGS in homes else TEXT_FILES
+    else:
+        base.fetch(inherited)
+        base.watch(inherited)
+    return _collect({file: base for file in inherited if base.holds(file)} | homes)
+
+
+def _collect(homes: Mapping[str, Folder]) -> TextFiles:
+    """Collect files from several folders, through a folder of links to them."""
+    with TemporaryDirectory() as links:
+        for file, folder in homes.items():
+            Path(links, file).symlink_to((folder.path / file).absolute())
+        try:
+            return collect_text_files(Path(links))
+        except LoweringError as error:
+            message = str(error)
+            for file, folder in homes.items():
+                message = message.replace(str(Path(links, file)), folder.origin(file))
+            raise LoweringError(message) from error
+
+
+def _prepare(folder: Folder, is_adapter: bool = False) -> None:
+    folder.watch([_CONFIG, *TEXT_FILES])
+    if not folder.remote:
+        return
+    files = [file for file in TEXT_FILES if file not in VOCABULARY_FILES and folder.offers(file)]
+    files += [file for file in VOCABULARY_FILES if folder.offers(file)][:1]
+    if _TEMPLATE in files and _OLD_TEMPLATE in files:
+        files.remove(_OLD_TEMPLATE)
+    if folder.remote.files is None:
+        files += _usual_files(folder, is_adapter)
+    folder.fetch(dict.fromkeys(files))
+
+
+def _usual_files(folder: Folder, is_adapter: bool) -> list[str]:
+    """Name the files that a cache must hold, or know to be absent, when it has no list of them.
+
+    Offline, a file that was never downloaded looks like one that the model does not have.
+    """
+    files = [_SETTINGS] if is_adapter else [_SETTINGS, _GENERATION]
+    if not any(map(folder.holds, VOCABULARY_FILES)):
+        if not folder.may_offer(_SETTINGS):
+            return files
+        files.append(VOCABULARY_FILES[0])
+    settings = folder.document(_SETTINGS) if folder.holds(_SETTINGS) else {}
+    covered = {file for file, key in _STAND_INS.items() if settings.get(key)}
+    if folder.holds(_OLD_TEMPLATE):
+        covered.add(_TEMPLATE)
+    if folder.holds("tokenizer.json"):
+        covered.add("added_tokens.json")
+    return files + [file for file in _STAND_INS if file not in covered]
