@@ -3,14 +3,17 @@
 Usage: python cuda_graph.py DIR PROMPT
 """
 
+import os
 import sys
 from pathlib import Path
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before onnxruntime loads
+
 import numpy as np
 import onnxruntime
-from tokenizers import Tokenizer
 
 import lowering
+from lowering.text.tokenizer import load_tokenizer
 
 NEW_TOKENS = 20
 ONNX_TYPES = {"tensor(float)": (1, 4), "tensor(float16)": (10, 2), "tensor(bfloat16)": (16, 2)}
@@ -20,8 +23,8 @@ settings = {"enable_cuda_graph": "1", "use_tf32": "0", "sdpa_kernel": "19"}  # s
 provider = ("CUDAExecutionProvider", settings)
 options = lowering.session_options("cuda")
 session = onnxruntime.InferenceSession(folder / "model.onnx", options, [provider])
-tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-ids = tokenizer.encode(prompt).ids
+tokenizer = load_tokenizer(folder)
+ids = tokenizer.encode(prompt)
 slots = len(ids) + NEW_TOKENS
 
 

@@ -3,21 +3,24 @@
 Usage: python inference_session.py DIR PROMPT
 """
 
+import os
 import sys
 from pathlib import Path
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before onnxruntime loads
+
 import numpy as np
 import onnxruntime
-from tokenizers import Tokenizer
 
 import lowering
+from lowering.text.tokenizer import load_tokenizer
 
 NEW_TOKENS = 20
 
 folder, prompt = Path(sys.argv[1]), sys.argv[2]
 session = onnxruntime.InferenceSession(folder / "model.onnx", lowering.session_options())
-tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-ids = tokenizer.encode(prompt).ids
+tokenizer = load_tokenizer(folder)
+ids = tokenizer.encode(prompt)
 
 # Each cache is one buffer, bound as both past and present, so it is updated in place.
 binding = session.io_binding()

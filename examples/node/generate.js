@@ -3,7 +3,9 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { Tokenizer } from "@huggingface/tokenizers";
-import { InferenceSession, Tensor } from "onnxruntime-node";
+
+process.env.ORT_DISABLE_TELEMETRY ??= "1"; // before onnxruntime loads
+const { InferenceSession, Tensor } = await import("onnxruntime-node");
 
 const NEW_TOKENS = 20;
 
@@ -12,6 +14,8 @@ const readJson = (name) => JSON.parse(readFileSync(join(folder, name), "utf8"));
 const tokenizer = new Tokenizer(readJson("tokenizer.json"), readJson("tokenizer_config.json"));
 const session = await InferenceSession.create(join(folder, "model.onnx"), { logSeverityLevel: 3 });
 const ids = tokenizer.encode(prompt).ids;
+const [bos] = tokenizer.encode("").ids;
+if (ids[0] === bos && ids[1] === bos) ids.shift(); // the prompt brought its own BOS
 
 // Empty caches grow as they come back from each run.
 const feeds = {};
@@ -34,4 +38,5 @@ for (let step = 0, cached = 0; step < NEW_TOKENS; step++) {
   ids.push(logits.data.reduce((best, logit, id, all) => (logit > all[best] ? id : best), 0));
 }
 
-console.log(tokenizer.decode(ids.slice(-NEW_TOKENS)));
+const asWritten = { skip_special_tokens: true, clean_up_tokenization_spaces: false };
+console.log(tokenizer.decode(ids.slice(-NEW_TOKENS), asWritten));

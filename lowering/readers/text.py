@@ -8,8 +8,8 @@ from lowering.passes.errors import LoweringError
 from lowering.readers.folder import Folder
 from lowering.source import TextFiles
 from lowering.text.collect import TEXT_FILES, collect_text_files
+from lowering.text.tokenizer import VOCABULARY_FILES
 
-VOCABULARY_FILES = [file for file in TEXT_FILES if file.startswith(("tokenizer.", "tekken."))]
 _SETTINGS = "tokenizer_config.json"
 _TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
@@ -45,6 +45,7 @@ def _collect(homes: Mapping[str, Folder]) -> TextFiles:
     """Collect files from several folders, through a folder of links to them."""
     with TemporaryDirectory() as links:
         for file, folder in homes.items():
+            Path(links, file).parent.mkdir(exist_ok=True)
             Path(links, file).symlink_to((folder.path / file).absolute())
         try:
             return collect_text_files(Path(links))

@@ -7,27 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from lowering.passes.errors import LoweringError
-from lowering.text.files import read_json, read_text
-from lowering.text.messages import read_messages, read_options, read_tools, with_parts_joined
+from lowering.text.messages import (
+    Message,
+    read_messages,
+    read_options,
+    read_tools,
+    with_parts_joined,
+)
 from lowering.text.prompt import Prompt, encode_as_text
-from lowering.text.settings import Settings, read_settings
+from lowering.text.settings import read_settings
 from lowering.text.template import Template
+from lowering.text.template_files import read_template
 from lowering.text.tokenizer import Tokenizer
 
 Objects = Iterable[Mapping[str, Any]]
 
-TEMPLATE_FILES = {
-    "chat_template.jinja": "default",
-    "additional_chat_templates/default.jinja": "default",
-    "additional_chat_templates/tool_use.jinja": "tool_use",
-}
-"""The files that hold one template each, and its name. A later file outranks an earlier one."""
-
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    templates: Mapping[str, Template]
-    """By name: `tool_use` for a chat with tools, and `default` for any chat."""
+    template: Template
     roles: Mapping[str, str]
     """`bos_token` and its like, which templates read as variables."""
 
@@ -62,50 +60,50 @@ class ChatTemplate:
         return tokenizer.encode(text, add_special_tokens=False)
 
     def _write(self, messages: object, tools: object, options: object) -> tuple[Prompt, str]:
-        asked = self._prompt(messages, tools, options)
-        failures = []
-        for prompt in _with_each_empty_content(asked):
-            try:
-                text = prompt.render()
-            except LoweringError as failure:
-                failures.append(failure)
-            else:
-                _refuse_ignored_tools(prompt, text)
-                return prompt, text
-        raise failures[-1]
-
-    def _prompt(self, messages: object, tools: object, options: object) -> Prompt:
         chat, schemas, given = read_messages(messages), read_tools(tools), read_options(options)
-        name = "tool_use" if schemas is not None and "tool_use" in self.templates else "default"
-        if name not in self.templates:
-            origin = self.templates["tool_use"].origin
-            raise LoweringError(f"{origin}: the only chat template is tool_use, so it needs tools")
-        template = self.templates[name]
-        _refuse_unread_options(template, given)
-        if (
-            any(isinstance(one.get("content"), list) for one in chat)
-            and "text" not in template.keys
-        ):
-            chat = list(map(with_parts_joined, chat))
-
+        _refuse_unread_options(self.template, given)
+        _refuse_unread_messages(self.template, chat)
         own = {"add_generation_prompt": True, "tools": None, "documents": None, **self.roles}
         own |= {role: given.pop(role) for role in self.roles if role in given}
-        return Prompt(template, own, given | {"messages": chat, "tools": schemas})
+        prompt = Prompt(self.template, own, given | {"tools": schemas})
+
+        *preferred, last = _forms(self.template, chat)
+        for form in preferred:
+            with suppress(LoweringError):
+                text = prompt.saying(messages=form).render()
+                if not _prints_parts(text, form):
+                    break
+        else:
+            form, text = last, prompt.saying(messages=last).render()
+        prompt = prompt.saying(messages=form)
+        _refuse_ignored_tools(prompt, text)
+        return prompt, text
 
 
-def _with_each_empty_content(prompt: Prompt) -> Iterator[Prompt]:
-    """Offer the ways to write a tool call with no content, as each template accepts only some."""
-    yield prompt
-    messages = prompt.said["messages"]
-    for index, message in enumerate(messages):
-        if "content" not in message and not prompt.template.keys & (message.keys() - {"role"}):
+def _forms(template: Template, chat: list[Message]) -> Iterator[list[Message]]:
+    """Offer the ways to write a chat, transformers' way first. A template accepts only some."""
+    joined = list(map(with_parts_joined, chat))
+    for form in [chat, joined] if joined != chat and "text" in template.keys else [joined]:
+        yield form
+        if any("content" not in message for message in form):
+            for empty in (None, ""):
+                yield [{"content": empty} | message for message in form]
+
+
+def _prints_parts(text: str, chat: list[Message]) -> bool:
+    """Say whether a template took a list of parts for text, and wrote the list itself."""
+    contents = (message.get("content") for message in chat)
+    return any(repr(parts) in text for parts in contents if isinstance(parts, list))
+
+
+def _refuse_unread_messages(template: Template, chat: list[Message]) -> None:
+    for index, message in enumerate(chat):
+        others = [key for key in message if key != "role"]
+        if "content" not in message and template.keys.isdisjoint(others):
             raise LoweringError(
                 f"messages[{index}] has no content, and the chat template does not read its "
-                + " or ".join(key for key in message if key != "role")
+                + " or ".join(others)
             )
-    if any("content" not in message for message in messages):
-        for empty in (None, ""):
-            yield prompt.saying(messages=[{"content": empty} | message for message in messages])
 
 
 def _refuse_unread_options(template: Template, options: Mapping[str, Any]) -> None:
@@ -134,24 +132,5 @@ def _refuse_ignored_tools(prompt: Prompt, text: str) -> None:
 
 def load_chat_template(folder: Path) -> ChatTemplate | None:
     settings = read_settings(folder)
-    templates = {
-        name: Template(folder / file, source)
-        for file, name in TEMPLATE_FILES.items()
-        if (folder / file).exists() and (source := read_text(folder / file))
-    }
-    if not templates:
-        templates = _listed_templates(folder / "tokenizer_config.json", settings)
-    if not templates:
-        origin = folder / "chat_template.json"
-        templates = _listed_templates(origin, read_json(origin, Settings))
-    return ChatTemplate(templates, settings.roles) if templates else None
-
-
-def _listed_templates(origin: Path, settings: Settings) -> dict[str, Template]:
-    if not isinstance(listed := settings.chat_template, list):
-        return {"default": Template(origin, listed)} if listed else {}
-    usable = [entry for entry in listed if entry.name in TEMPLATE_FILES.values()]
-    if listed and not usable:
-        names = ", ".join(entry.name for entry in listed)
-        raise LoweringError(f"{origin}: chat_template has {names} but no default")
-    return {entry.name: Template(origin, entry.template) for entry in usable}
+    template = read_template(folder, settings)
+    return ChatTemplate(template, settings.roles) if template else None

@@ -1,52 +1,73 @@
-"""Gathering a checkpoint's tokenizer, chat template and end tokens for an export."""
+"""Gathering a checkpoint's tokenizer, chat template and end tokens for an export.
+
+Other programs read an export's files too, and each fills a gap in them in its own way. So the files
+state all that we made of the publisher's, and leave nothing to a tokenizer's class.
+"""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from lowering.source import TextFiles
-from lowering.text.chat import load_chat_template
-from lowering.text.files import read_bytes, read_json, read_text
-from lowering.text.tokenizer import load_tokenizer
+from lowering.text.files import Document, read_bytes, read_json, read_text
+from lowering.text.generation_config import GENERATION_FILE, collect_generation_config
+from lowering.text.json_vocabulary import JsonVocabulary
+from lowering.text.settings import OLDER_FILES, SETTINGS_FILE, Settings, json_file, read_settings
+from lowering.text.template_files import TEMPLATE_FILE, TEMPLATE_FILES, read_template
+from lowering.text.tokenizer import VOCABULARY_FILES, find_vocabulary, load_tokenizer
+from lowering.text.vocabulary import Vocabulary
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")  # the first one found is used
-_COMPANION_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-)
-TEXT_FILES: tuple[str, ...] = (*_VOCABULARY_FILES, *_COMPANION_FILES)
-"""What to download from a hub repository. All are optional."""
+COMPANION_FILES = (SETTINGS_FILE, *OLDER_FILES, *TEMPLATE_FILES, GENERATION_FILE)
+TEXT_FILES: tuple[str, ...] = (*VOCABULARY_FILES, *COMPANION_FILES)
+"""Every file that can govern a folder's text. All are optional, and only one vocabulary is read."""
 
-
-@dataclass(frozen=True)
-class _Ending:
-    eos_token_id: int | list[int] | None = None
+# With these, transformers would change or replace what a tokenizer.json says.
+_OVERRIDING_KEYS = ("add_prefix_space", "auto_map", "from_slow", "fix_mistral_regex")
 
 
 def collect_text_files(folder: Path) -> TextFiles:
     """Everything is loaded once here, so a broken file stops the export and not its first run."""
-    present = [name for name in TEXT_FILES if os.path.lexists(folder / name)]
-    vocabulary = [name for name in present if name in _VOCABULARY_FILES][:1]
-    companions = [name for name in present if name in _COMPANION_FILES]
-    if not vocabulary:
-        return TextFiles({}, _end_tokens(folder, None))
-    files = {name: _clean_copy(folder / name) for name in vocabulary + companions}
-    load_chat_template(folder)
-    return TextFiles(files, _end_tokens(folder, load_tokenizer(folder).end_token))
+    if (path := find_vocabulary(folder)) is None:
+        return collect_generation_config(folder, None)
+    companions = {
+        name: read_text(folder / name)  # without a byte order mark or CRLF, which parsers trip on
+        for name in COMPANION_FILES
+        if os.path.lexists(folder / name)
+    }
+    files = {name: companions[name].encode() for name in OLDER_FILES if name in companions}
+    settings, tokenizer = read_settings(folder), load_tokenizer(folder)
+    files |= _vocabulary_file(path, tokenizer.vocabulary)
+
+    document = _stated(read_json(folder / SETTINGS_FILE, Document), settings, tokenizer.vocabulary)
+    template = read_template(folder, settings)
+    if template is None or template.source != settings.chat_template:
+        document.pop("chat_template", None)  # which onnxruntime-genai would prefer to the file
+        files |= {TEMPLATE_FILE: template.source.encode()} if template else {}
+    files[SETTINGS_FILE] = json_file(document)
+    generation = collect_generation_config(folder, tokenizer.end_token)
+    return TextFiles({**files, **generation.files}, generation.end_tokens)
 
 
-def _clean_copy(path: Path) -> bytes:
-    """Text loses any byte order mark and CRLF, which other runtimes' parsers trip on."""
-    return read_bytes(path, path) if path.suffix == ".model" else read_text(path).encode()
+def _vocabulary_file(path: Path, vocabulary: Vocabulary) -> dict[str, bytes]:
+    if not isinstance(vocabulary, JsonVocabulary):
+        return {"tokenizer.model": read_bytes(path, path)}
+    text = read_text(path) if vocabulary.as_published else vocabulary.pipeline.to_str()
+    return {"tokenizer.json": text.encode()}
 
 
-def _end_tokens(folder: Path, tokenizer_end: int | None) -> tuple[int, ...]:
-    tokens = [tokenizer_end]
-    for name in ("config.json", "generation_config.json"):
-        listed = read_json(folder / name, _Ending).eos_token_id
-        tokens += listed if isinstance(listed, list) else [listed]
-    return tuple(sorted({token for token in tokens if token is not None and token >= 0}))
+def _stated(document: Document, settings: Settings, vocabulary: Vocabulary) -> Document:
+    """Complete the publisher's settings with what the vocabulary really does."""
+    before, after = vocabulary.framing
+    roles = {role: vocabulary.find(text) for role, text in settings.roles.items()}
+    document = document | settings.roles
+    document |= {
+        "add_bos_token": roles.get("bos_token") in before,
+        "add_eos_token": roles.get("eos_token") in after,
+        "added_tokens_decoder": {
+            token: vars(one) for token, one in sorted(vocabulary.added.items())
+        },
+        "tokenizer_class": vocabulary.tokenizer_class,
+    }
+    document.pop("split_special_tokens", None)
+    if isinstance(vocabulary, JsonVocabulary):
+        return {key: value for key, value in document.items() if key not in _OVERRIDING_KEYS}
+    return document | {"legacy": settings.legacy is not False}  # transformers changed its default

@@ -4,34 +4,39 @@ import re
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 
 import tokenizers
+from tokenizers.models import WordLevel
 from tokenizers.processors import TemplateProcessing
 
+from lowering.text.byte_characters import to_bytes
 from lowering.text.files import read_text, reading
-from lowering.text.settings import AddedToken, Settings, with_default_roles
+from lowering.text.settings import AddedToken, Settings
 from lowering.text.stand_ins import unused_characters
 from lowering.text.vocabulary import Occurrence
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
-# A byte-level vocabulary writes a visible Latin-1 byte as itself, and the rest from U+0100 up.
-_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_TO_LATIN_1 = dict(enumerate(_INVISIBLE_BYTES, start=0x100))
-
 
 @dataclass(frozen=True)
 class JsonVocabulary:
     pipeline: tokenizers.Tokenizer
+    as_published: bool
+    """Whether the pipeline is just what a tokenizer.json says."""
+
+    tokenizer_class = "PreTrainedTokenizerFast"  # any other would rebuild the pipeline
 
     @cached_property
     def added(self) -> dict[int, AddedToken]:
-        return {
-            token: AddedToken(*(getattr(added, field.name) for field in fields(AddedToken)))
-            for token, added in self.pipeline.get_added_tokens_decoder().items()
-        }
+        return _added_tokens(self.pipeline)
+
+    @property
+    def framing(self) -> tuple[list[int], list[int]]:
+        return _framing(self.pipeline)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self.pipeline.encode(text, add_special_tokens=add_special_tokens).ids)
@@ -51,8 +56,8 @@ class JsonVocabulary:
     def encode_around(self, text: str, kept: Sequence[Occurrence], avoided: Set[int]) -> list[int]:
         # The library reads every copy of an added token or none, so the kept copies get aliases
         # in a pipeline that knows only those. Spaces and prefixes then fall as they always do.
-        mark = next(unused_characters(text))
-        aliases = {one.token: f"{mark}{one.token}{mark}" for one in kept}
+        opening, closing = islice(unused_characters(text), 2)
+        aliases = {one.token: f"{opening}{one.token}{closing}" for one in kept}
         pipeline = tokenizers.Tokenizer(self.pipeline.model)
         pipeline.normalizer = self.pipeline.normalizer
         pipeline.pre_tokenizer = self.pipeline.pre_tokenizer
@@ -106,49 +111,86 @@ def read_json_vocabulary(path: Path, settings: Settings) -> JsonVocabulary:
     text = read_text(path)
     with reading(path):
         pipeline = tokenizers.Tokenizer.from_str(text)
-    # These are left over from training, and would silently cut or pad a prompt.
+        # Each step says whether it changed the pipeline.
+        changes = [
+            _drop_training_settings(pipeline),
+            _add_declared_tokens(pipeline, settings),
+            _follow_llamas_switches(pipeline, settings),
+        ]
+    return JsonVocabulary(pipeline, as_published=not any(changes))
+
+
+def _drop_training_settings(pipeline: tokenizers.Tokenizer) -> bool:
+    """Switch off what would silently cut a prompt, pad it or split it at random."""
+    dropout = getattr(pipeline.model, "dropout", None)
+    found = bool(pipeline.truncation or pipeline.padding or dropout)
     pipeline.no_truncation()
     pipeline.no_padding()
-    _add_missing_tokens(pipeline, settings)
-    _follow_llamas_switches(pipeline, settings)
-    return JsonVocabulary(pipeline)
+    if dropout:
+        pipeline.model.dropout = None
+    return found
 
 
-def _follow_llamas_switches(pipeline: tokenizers.Tokenizer, settings: Settings) -> None:
-    """In transformers 4 they replace the file's own rule, and DeepSeek's models get BOS only so.
-
-    transformers 5 ignores the switches, but it also leaves them out of the files that it saves.
-    """
-    name = (settings.tokenizer_class or "").removesuffix("Fast")
-    if name not in ("LlamaTokenizer", "CodeLlamaTokenizer") or settings.add_bos_token is None:
-        return
-    roles = with_default_roles(settings).roles
-    switches = {"bos_token": settings.add_bos_token, "eos_token": settings.add_eos_token}
-    added = {
-        role: token
-        for role, wanted in switches.items()
-        if wanted and (token := pipeline.token_to_id(roles[role])) is not None
-    }
-    template = [part for part in ("bos_token", "$A", "eos_token") if part in ("$A", *added)]
-    pipeline.post_processor = TemplateProcessing(template, special_tokens=list(added.items()))
-
-
-def _add_missing_tokens(pipeline: tokenizers.Tokenizer, settings: Settings) -> None:
-    """Publishers sometimes declare a token in the settings alone."""
-    known = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+def _add_declared_tokens(pipeline: tokenizers.Tokenizer, settings: Settings) -> bool:
+    """Add the tokens that only the settings declare. As in transformers, their flags prevail."""
+    known = set(_added_tokens(pipeline).values())
     declared = [token for _, token in sorted(settings.added_tokens_decoder.items())]
+    spellings = {token.content for token in (*known, *declared)}
     declared += [
         token
         for token in settings.special_tokens
-        if pipeline.token_to_id(token.content) is not None
+        if token.content not in spellings and pipeline.token_to_id(token.content) is not None
     ]
-    pipeline.add_tokens(
-        [tokenizers.AddedToken(**vars(token)) for token in declared if token.content not in known]
-    )
+    new = [tokenizers.AddedToken(**vars(token)) for token in declared if token not in known]
+    if new:
+        pipeline.add_tokens(new)
+    return bool(new)
+
+
+def _follow_llamas_switches(pipeline: tokenizers.Tokenizer, settings: Settings) -> bool:
+    """Let `add_bos_token` and `add_eos_token` replace the file's rule, as transformers 4 does.
+
+    DeepSeek's models get BOS only so. transformers 5 ignores the switches, but it also leaves them
+    out of the files that it saves.
+    """
+    is_llama = settings.class_name in ("LlamaTokenizer", "CodeLlamaTokenizer")
+    if not is_llama or settings.add_bos_token is None:
+        return False
+    before = _named(pipeline, settings.roles.get("bos_token") if settings.add_bos_token else None)
+    after = _named(pipeline, settings.roles.get("eos_token") if settings.add_eos_token else None)
+    if _framing(pipeline) == (list(before.values()), list(after.values())):
+        return False
+    pipeline.post_processor = framing_processor(before, after)
+    return True
+
+
+def framing_processor(before: dict[str, int], after: dict[str, int]) -> TemplateProcessing:
+    """Make the step that puts tokens, given by their text and id, around each text."""
+    single = [*(f"{text}:0" for text in before), "$A:0", *(f"{text}:0" for text in after)]
+    return TemplateProcessing(single, special_tokens=list((before | after).items()))
+
+
+def _named(pipeline: tokenizers.Tokenizer, text: str | None) -> dict[str, int]:
+    return {text: token} if text and (token := pipeline.token_to_id(text)) is not None else {}
+
+
+def _framing(pipeline: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """Find what the pipeline puts around a text, by giving its last step a text of one token."""
+    probe = tokenizers.Tokenizer(WordLevel({"a": 0}))
+    probe.post_processor = pipeline.post_processor
+    encoding = probe.encode("a")
+    place = encoding.special_tokens_mask.index(0)
+    return encoding.ids[:place], encoding.ids[place + 1 :]
+
+
+def _added_tokens(pipeline: tokenizers.Tokenizer) -> dict[int, AddedToken]:
+    flags = attrgetter(*(field.name for field in fields(AddedToken)))
+    added = pipeline.get_added_tokens_decoder()
+    return {token: AddedToken(*flags(one)) for token, one in added.items()}
 
 
 def _partial_character(piece: str) -> bytes:
     """The bytes of a piece that is not whole UTF-8. The library gives only text."""
     if byte := _BYTE_PIECE.fullmatch(piece):
         return bytes.fromhex(byte[1])
-    return piece.translate(_TO_LATIN_1).encode("latin-1")
+    return to_bytes(piece)

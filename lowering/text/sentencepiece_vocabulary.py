@@ -14,7 +14,7 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from lowering.passes.errors import LoweringError
-from lowering.text.files import reading
+from lowering.text.files import read_bytes, reading
 from lowering.text.settings import AddedToken, Settings
 from lowering.text.vocabulary import Occurrence
 
@@ -36,13 +36,21 @@ class _Spacing:
 
 class SentencePieceVocabulary:
     def __init__(self, path: Path, settings: Settings) -> None:
-        self._spacing = spacing = _spacing(path, settings)
+        is_mistrals = path.suffix != ".model"  # as tokenizer.model.v3 is
+        named = settings.tokenizer_class
+        self.tokenizer_class = named if named and not is_mistrals else "LlamaTokenizer"
+        self._spacing = spacing = _spacing(path, self.tokenizer_class, settings)
         self._model = SentencePieceProcessor()
         with reading(path):
-            self._model.LoadFromSerializedProto(path.read_bytes() + spacing.model_patch)
+            self._model.LoadFromSerializedProto(read_bytes(path, path) + spacing.model_patch)
         self._opens_with_space = self._model.Normalize(spacing.at_start + "a").startswith(_SPACE)
 
-        self.added: dict[int, AddedToken] = {
+        # Mistral lists its control tokens, such as [INST], in the model alone.
+        controls = filter(self._model.IsControl, range(len(self._model))) if is_mistrals else ()
+        self.added = {
+            token: AddedToken(self._model.IdToPiece(token), special=True) for token in controls
+        }
+        self.added |= {
             token: added
             for added in settings.special_tokens
             if (token := self._find_piece(added.content)) is not None
@@ -51,12 +59,14 @@ class SentencePieceVocabulary:
         longest_first = sorted(filter(None, self._added_ids), key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-        self._before = self._role(settings, "bos_token", settings.add_bos_token is not False)
-        self._after = self._role(settings, "eos_token", settings.add_eos_token is True)
+        self.framing = (
+            self._role(settings, "bos_token", settings.add_bos_token is not False),
+            self._role(settings, "eos_token", settings.add_eos_token is True),
+        )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids, _ = self.locate(text)
-        return [*self._before, *ids, *self._after] if add_special_tokens else ids
+        (ids, _), (before, after) = self.locate(text), self.framing
+        return [*before, *ids, *after] if add_special_tokens else ids
 
     def locate(self, text: str) -> tuple[list[int], list[Occurrence]]:
         found = [
@@ -131,7 +141,7 @@ class SentencePieceVocabulary:
         return token if self._model.IdToPiece(token) == piece else None
 
     def _role(self, settings: Settings, role: str, wanted: bool) -> list[int]:
-        token = self.find(settings.roles[role])
+        token = self.find(settings.roles.get(role, ""))
         return [token] if wanted and token is not None else []
 
 
@@ -148,8 +158,8 @@ def _without(model: SentencePieceProcessor, avoided: frozenset[int]) -> Sentence
     return SentencePieceProcessor(model_proto=copy.SerializeToString())
 
 
-def _spacing(path: Path, settings: Settings) -> _Spacing:
-    match (settings.tokenizer_class or "LlamaTokenizer").removesuffix("Fast"):
+def _spacing(path: Path, tokenizer_class: str, settings: Settings) -> _Spacing:
+    match tokenizer_class.removesuffix("Fast"):
         case "IQuestCoderTokenizer":  # it accepts `legacy`, and ignores it
             space = " " if settings.add_prefix_space else ""
             return _Spacing(at_start=space, after_added_token=space)
@@ -161,5 +171,5 @@ def _spacing(path: Path, settings: Settings) -> _Spacing:
             return _Spacing()
     raise LoweringError(
         f"{path.with_name('tokenizer_config.json')}: tokenizer_class "
-        f"({settings.tokenizer_class}) is supported only with a tokenizer.json"
+        f"({tokenizer_class}) is supported only with a tokenizer.json"
     )

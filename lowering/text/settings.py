@@ -1,19 +1,30 @@
 """What the files beside a vocabulary say about it: added tokens, their roles, and switches."""
 
+import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from lowering.text.files import read_json
+from pydantic import TypeAdapter
 
-_ROLES = (
-    "bos_token",
-    "eos_token",
-    "unk_token",
-    "sep_token",
-    "pad_token",
-    "cls_token",
-    "mask_token",
-)
+from lowering.text.files import Document, read_document, read_json, reading
+
+SETTINGS_FILE = "tokenizer_config.json"
+OLDER_FILES = _MAP_FILE, _ADDED_FILE = "special_tokens_map.json", "added_tokens.json"
+
+_USUAL_ROLES = {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
+_LLAMA_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_GPT_2_ROLES = dict.fromkeys(_LLAMA_ROLES, "<|endoftext|>")
+_INFILLING = {"prefix": "▁<PRE>", "middle": "▁<MID>", "suffix": "▁<SUF>", "eot": "▁<EOT>"}
+_DEFAULT_ROLES = {
+    "LlamaTokenizer": _LLAMA_ROLES,
+    "CodeLlamaTokenizer": _LLAMA_ROLES | {f"{key}_token": one for key, one in _INFILLING.items()},
+    "IQuestCoderTokenizer": _LLAMA_ROLES,
+    "GPT2Tokenizer": _GPT_2_ROLES,
+    "GPTNeoXTokenizer": _GPT_2_ROLES | {"pad_token": "<|padding|>"},
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+}
+_FAMILY_CLASSES = {"qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -45,54 +56,89 @@ class Settings:
     legacy: bool | None = None
     chat_template: str | list[NamedTemplate] | None = None
     added_tokens_decoder: dict[int, AddedToken] = field(default_factory=dict)
-    bos_token: str | AddedToken | None = None
-    eos_token: str | AddedToken | None = None
-    unk_token: str | AddedToken | None = None
-    sep_token: str | AddedToken | None = None
-    pad_token: str | AddedToken | None = None
-    cls_token: str | AddedToken | None = None
-    mask_token: str | AddedToken | None = None
     additional_special_tokens: list[str | AddedToken] | None = None
     extra_special_tokens: list[str | AddedToken] | dict[str, str | AddedToken] | None = None
+    named_tokens: dict[str, str | AddedToken | None] = field(default_factory=dict)
+    """`bos_token` and each other key that names a token. None takes a class's default away."""
+
+    @property
+    def class_name(self) -> str:
+        return (self.tokenizer_class or "").removesuffix("Fast")
 
     @property
     def roles(self) -> dict[str, str]:
-        """The text of each token that has a role, such as `bos_token`."""
-        tokens = {role: getattr(self, role) for role in _ROLES}
-        return {role: _as_special(token).content for role, token in tokens.items() if token}
+        """The text of each token that has a name, such as `bos_token`."""
+        return {role: token.content for role, token in self._named().items()}
 
     @property
     def special_tokens(self) -> list[AddedToken]:
         """The tokens that are called special by their text, with no id."""
-        extra = self.extra_special_tokens or self.additional_special_tokens or []
-        tokens = [getattr(self, role) for role in _ROLES]
-        tokens += extra.values() if isinstance(extra, dict) else extra
-        return [_as_special(token) for token in tokens if token]
+        extra = self.extra_special_tokens if isinstance(self.extra_special_tokens, list) else []
+        unnamed = extra or self.additional_special_tokens or []
+        return [*self._named().values(), *map(_as_special, filter(None, unnamed))]
+
+    def _named(self) -> dict[str, AddedToken]:
+        extra = self.extra_special_tokens if isinstance(self.extra_special_tokens, dict) else {}
+        tokens = {**self.named_tokens, **extra}
+        return {role: _as_special(token) for role, token in tokens.items() if token}
+
+
+@dataclass(frozen=True)
+class _ModelConfig:
+    model_type: str | None = None
+    tokenizer_class: str | None = None
+
+
+_SETTINGS = TypeAdapter(Settings)
+_NAMED_TOKENS = TypeAdapter(dict[str, str | AddedToken | None])
 
 
 def read_settings(folder: Path) -> Settings:
-    settings = read_json(folder / "tokenizer_config.json", Settings)
+    """Read a folder's settings, with the names that its tokenizer's class gives by default."""
+    settings = read_settings_file(folder / SETTINGS_FILE)
     if not settings.added_tokens_decoder:
         settings = _with_older_files(settings, folder)
-    return settings
+    defaults = _DEFAULT_ROLES.get(settings.class_name or _implied_class(folder), {})
+    return replace(settings, named_tokens={**defaults, **settings.named_tokens})
 
 
-def with_default_roles(settings: Settings) -> Settings:
-    """Every class that we know has the same defaults."""
-    return replace(
-        settings,
-        bos_token=settings.bos_token or "<s>",
-        eos_token=settings.eos_token or "</s>",
-        unk_token=settings.unk_token or "<unk>",
-    )
+def read_settings_file(path: Path) -> Settings:
+    """Read the settings in one file. A file that is absent has none."""
+    document: Document = read_document(path, path) if path.exists() else {}
+    named = {key: value for key, value in document.items() if _names_a_token(key, value)}
+    with reading(path):
+        tokens = _NAMED_TOKENS.validate_python(named)
+        return _SETTINGS.validate_python(document | {"named_tokens": tokens})
+
+
+def json_file(document: Document) -> bytes:
+    """Write settings for people to read. A lone surrogate stays the escape that it was."""
+    return json.dumps(document, indent=2, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def _names_a_token(key: str, value: Any) -> bool:
+    if key in _USUAL_ROLES:
+        return True
+    is_token = isinstance(value, str) or (isinstance(value, dict) and "content" in value)
+    return key.endswith("_token") and not key.startswith("add_") and (is_token or value is None)
+
+
+def _implied_class(folder: Path) -> str:
+    """Name the class that transformers takes when the settings name none."""
+    if not (folder / "tokenizer.json").exists():
+        return "LlamaTokenizer"
+    config = read_json(folder / "config.json", _ModelConfig)
+    name = config.tokenizer_class or _FAMILY_CLASSES.get(config.model_type or "", "")
+    return name.removesuffix("Fast")
 
 
 def _with_older_files(settings: Settings, folder: Path) -> Settings:
     """Before `added_tokens_decoder`, two files of their own held the added tokens."""
-    mapped = read_json(folder / "special_tokens_map.json", Settings)
+    mapped = read_settings_file(folder / _MAP_FILE)
+    mapped = replace(mapped, named_tokens=settings.named_tokens | mapped.named_tokens)
     settings = replace(settings, **{name: value for name, value in vars(mapped).items() if value})
     special = {token.content: token for token in settings.special_tokens}
-    added = read_json(folder / "added_tokens.json", dict[str, int])
+    added = read_json(folder / _ADDED_FILE, dict[str, int])
     return replace(
         settings,
         added_tokens_decoder={

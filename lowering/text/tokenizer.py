@@ -1,15 +1,26 @@
 """Text to the publisher's token ids, and ids back to text, at once or as they arrive."""
 
 import codecs
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from lowering.passes.errors import LoweringError
-from lowering.text.json_vocabulary import read_json_vocabulary
+from lowering.text.json_vocabulary import JsonVocabulary, read_json_vocabulary
 from lowering.text.sentencepiece_vocabulary import SentencePieceVocabulary
-from lowering.text.settings import read_settings, with_default_roles
+from lowering.text.settings import read_settings
+from lowering.text.tekken import read_tekken
 from lowering.text.vocabulary import Vocabulary
+
+_MISTRAL_VERSIONS = ("v7m1", "v7", "v3m1", "v3", "v2", "v1")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tekken.json",
+    *(f"tokenizer.model.{version}" for version in _MISTRAL_VERSIONS),
+)
+"""The first of these that a folder has is its vocabulary."""
 
 
 class TextStream:
@@ -71,17 +82,22 @@ def require_unicode(text: str, name: str = "the text") -> None:
         ) from error
 
 
+def find_vocabulary(folder: Path) -> Path | None:
+    return next(filter(os.path.lexists, (folder / name for name in VOCABULARY_FILES)), None)
+
+
 def load_tokenizer(folder: Path) -> Tokenizer:
     settings = read_settings(folder)
-    vocabulary: Vocabulary
-    if (path := folder / "tokenizer.json").exists():
-        vocabulary = read_json_vocabulary(path, settings)
-    elif (path := folder / "tokenizer.model").exists():
-        settings = with_default_roles(settings)
-        vocabulary = SentencePieceVocabulary(path, settings)
-    else:
+    if (path := find_vocabulary(folder)) is None:
         raise LoweringError(
             f"{folder}: has no tokenizer.json or tokenizer.model, so it takes token ids, not text"
         )
+    vocabulary: Vocabulary
+    if path.name == "tokenizer.json":
+        vocabulary = read_json_vocabulary(path, settings)
+    elif path.name == "tekken.json":
+        vocabulary = JsonVocabulary(read_tekken(path), as_published=False)
+    else:
+        vocabulary = SentencePieceVocabulary(path, settings)
     end = settings.roles.get("eos_token")
     return Tokenizer(vocabulary, vocabulary.find(end) if end else None)

@@ -19,6 +19,14 @@ class Vocabulary(Protocol):
     def added(self) -> Mapping[int, AddedToken]:
         """The tokens that are cut out of a text first, by id."""
 
+    @property
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The ids that are added before a text, and after it."""
+
+    @property
+    def tokenizer_class(self) -> str:
+        """The class with which transformers would read the vocabulary as we do."""
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
     def locate(self, text: str) -> tuple[list[int], list[Occurrence]]:

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 from huggingface_hub import snapshot_download
 
-from lowering.text.collect import TEXT_FILES
+from lowering.text.collect import TEXT_FILES, collect_text_files
 
 WORDS = ["the", "loop", "gate", "reads", "a", "cache", "of", "keys", "and", "values", "def", "x1"]
 ODDITIES = [" ", " ", "  ", "\n", "\t", ".", "2048", "é", "你好", "😀", "👩‍💻", "\ufffd", "<", "|>"]
@@ -25,6 +25,19 @@ def smollm(published_smollm, tmp_path):
     """A copy that a test may change."""
     ignore = shutil.ignore_patterns("*.safetensors")
     return shutil.copytree(published_smollm, tmp_path / "smollm", ignore=ignore)
+
+
+@pytest.fixture
+def collected(tmp_path_factory):
+    """(checkpoint) -> a folder with the text files that its export would hold."""
+
+    def collect(source):
+        folder = tmp_path_factory.mktemp("collected")
+        for name, content in collect_text_files(source).files.items():
+            (folder / name).write_bytes(content)
+        return folder
+
+    return collect
 
 
 @pytest.fixture
@@ -52,7 +65,7 @@ def random_texts():
 def sentencepiece_folder(tmp_path, write_json):
     """A lone model, trained with Llama's options, and ChatML's tokens added as 320 and 321."""
 
-    def make(dummy_prefix=True, **settings):
+    def make(dummy_prefix=True, training=None, **settings):
         chance = random.Random(0)
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
@@ -66,6 +79,7 @@ def sentencepiece_folder(tmp_path, write_json):
             add_dummy_prefix=dummy_prefix,
             num_threads=1,
             minloglevel=2,
+            **training or {},
         )
         folder = tmp_path / "sentencepiece"
         folder.mkdir()

@@ -1,4 +1,5 @@
 import codecs
+import json
 
 import pytest
 from transformers import AutoTokenizer
@@ -7,9 +8,17 @@ from lowering.passes.errors import LoweringError
 from lowering.source import TextFiles
 from lowering.text.chat import load_chat_template
 from lowering.text.collect import TEXT_FILES, collect_text_files
-from lowering.text.tokenizer import load_tokenizer
+from lowering.text.tokenizer import VOCABULARY_FILES, load_tokenizer
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
+
+def put(folder, name, content):
+    """Write a file, and see to it that it is the one to be read."""
+    if name in VOCABULARY_FILES:
+        (folder / "tokenizer.model").unlink()
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_bytes(content)
 
 
 def test_the_collected_files_are_enough_to_chat(published_smollm, tmp_path):
@@ -30,17 +39,43 @@ def test_a_sentencepiece_model_is_kept_only_when_it_is_alone(converted_folder):
     assert "tokenizer.model" not in collect_text_files(converted_folder).files
 
 
-def test_end_tokens_come_from_both_configs_and_the_tokenizer(sentencepiece_folder, write_json):
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        ({"eos_token_id": [7, 2]}, [2, 7, 321]),
+        ({"eos_token_id": 0}, [0, 321]),
+        ({"eos_token_id": []}, [9, 321]),
+        ({"eos_token_id": None}, [9, 321]),
+        ({"top_k": 5}, [9, 321]),
+    ],
+)
+def test_the_model_configs_end_counts_only_if_the_generation_config_names_none(
+    sentencepiece_folder, write_json, generation, expected
+):
     folder = sentencepiece_folder(eos_token="<|im_end|>")
-    write_json(folder / "config.json", eos_token_id=0)
-    write_json(folder / "generation_config.json", eos_token_id=[7, 0, 2])
-    assert collect_text_files(folder).end_tokens == (0, 2, 7, 321)
+    write_json(folder / "config.json", eos_token_id=9)
+    write_json(folder / "generation_config.json", **generation)
+    text = collect_text_files(folder)
+    assert list(text.end_tokens) == expected
+    assert json.loads(text.files["generation_config.json"]) == generation | {
+        "eos_token_id": expected
+    }
 
 
-def test_a_folder_with_no_tokenizer_gives_only_end_tokens(tmp_path, write_json):
+def test_a_folder_with_no_tokenizer_keeps_its_generation_config(tmp_path, write_json):
     assert collect_text_files(tmp_path) == TextFiles()
-    write_json(tmp_path / "generation_config.json", eos_token_id=5)
-    assert collect_text_files(tmp_path) == TextFiles({}, (5,))
+    write_json(tmp_path / "generation_config.json", eos_token_id=5, top_k=3)
+    text = collect_text_files(tmp_path)
+    assert text.end_tokens == (5,)
+    assert json.loads(text.files["generation_config.json"]) == {"eos_token_id": [5], "top_k": 3}
+
+
+def test_an_old_checkpoint_has_its_sampling_defaults_in_the_model_config(tmp_path, write_json):
+    write_json(tmp_path / "config.json", temperature=0.5, top_k=None, hidden_size=8)
+    kept = collect_text_files(tmp_path).files["generation_config.json"]
+    assert json.loads(kept) == {"temperature": 0.5}
+    write_json(tmp_path / "generation_config.json")
+    assert not collect_text_files(tmp_path).files
 
 
 def test_a_byte_order_mark_and_crlf_change_nothing(smollm):
@@ -54,7 +89,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(smollm):
 @pytest.mark.parametrize("name", TEXT_FILES)
 def test_an_lfs_pointer_is_refused_by_name(sentencepiece_folder, name):
     folder = sentencepiece_folder()
-    (folder / name).write_bytes(POINTER)
+    put(folder, name, POINTER)
     with pytest.raises(LoweringError, match=f"{name}: is a Git LFS pointer"):
         collect_text_files(folder)
 
@@ -63,7 +98,7 @@ def test_an_lfs_pointer_is_refused_by_name(sentencepiece_folder, name):
 @pytest.mark.parametrize("name", TEXT_FILES)
 def test_a_broken_file_is_refused_by_name(sentencepiece_folder, name, content):
     folder = sentencepiece_folder(added_tokens_decoder={})
-    (folder / name).write_bytes(content)
+    put(folder, name, content)
     with pytest.raises(LoweringError, match=f"{name}: "):
         collect_text_files(folder)
 

@@ -165,6 +165,74 @@ def test_end_tokens_come_from_the_keys_and_from_known_control_tokens(written):
     assert collect_text_files(written(vocabulary)).end_tokens == (1, 2, 10, 11)
 
 
+def with_tokens(*texts, kind=TokenType.CONTROL, **keys):
+    """TINY with more tokens, from id 13 on."""
+    types = TINY["token_type"] + [kind] * len(texts)
+    return TINY | {"tokens": [*TINY["tokens"], *texts], "token_type": types} | keys
+
+
+@pytest.mark.parametrize("kind", [TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.NORMAL])
+@pytest.mark.parametrize(
+    "text", ["<|end|>", "<end_of_turn>", "<EOT>", "<|fim_pad|>", "<reponame>", "<|file_sep|>"]
+)
+def test_an_end_is_known_by_its_spelling_whatever_its_type(written, text, kind):
+    vocabulary = with_tokens(text, kind=kind)
+    assert text_files(vocabulary).end_tokens == (13,)
+    tokenizer = load_tokenizer(written(vocabulary))
+    assert (tokenizer.encode(f"a{text}"), tokenizer.decode([0, 13])) == ([0, 13], "a")
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "ends"),
+    [
+        (with_tokens("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"), ()),
+        (with_tokens("<|fim_pad|>", "x", fim_pad_token_id=14, fim_sep_token_id=3), (3, 14)),
+        (with_tokens("<|fim_pad|>", fim_pad_token_id=99), (13,)),
+        (with_tokens("<|end|>", "<|return|>", "<|call|>"), (14, 15)),
+        (with_tokens("<|end|>", "<|flush|>", "<|calls|>", eot_token_id=13), (14, 15)),
+        (with_tokens("<|end|>", "<|return|>"), (13, 14)),
+        (with_tokens("</s>", "<|tool_response>"), (14,)),
+        (with_tokens("x", eos_token_id=1, eos_token_ids=[13, 4, -1, 99]), (1, 4, 13)),
+    ],
+)
+def test_the_ends_are_those_of_llama_cpp_and_ollama(written, vocabulary, ends):
+    assert text_files(vocabulary).end_tokens == ends
+    assert collect_text_files(written(vocabulary)).end_tokens == ends
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (
+            {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.1, "mirostat": 0},
+            {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.1},
+        ),
+        ({"temp": 0.0, "top_k": -1}, {"do_sample": False, "top_k": 0}),
+        ({"penalty_repeat": 1.1}, {"repetition_penalty": 1.1}),
+    ],
+)
+def test_sampling_defaults_get_the_names_of_transformers(given, expected):
+    metadata = {f"general.sampling.{key}": value for key, value in given.items()}
+    files = read_text_files("model.gguf", metadata).files
+    assert json.loads(files["generation_config.json"]) == expected
+
+
+def test_a_sampling_default_of_the_wrong_type_is_refused_by_key():
+    with pytest.raises(LoweringError, match=r"model\.gguf: general\.sampling\.temp"):
+        read_text_files("model.gguf", {"general.sampling.temp": "warm"})
+
+
+def test_the_template_for_tools_is_kept(tmp_path):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in TINY.items()}
+    metadata["tokenizer.chat_template"] = "plain"
+    metadata["tokenizer.chat_template.tool_use"] = "{{ tools[0].name }}"
+    files = read_text_files("model.gguf", metadata).files
+    (tmp_path / "chat_template.jinja").write_bytes(files["chat_template.jinja"])
+    template, messages = load_chat_template(tmp_path), [{"role": "user", "content": "a"}]
+    assert template.render(messages) == "plain"
+    assert template.render(messages, tools=[{"name": "add"}]) == "add"
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

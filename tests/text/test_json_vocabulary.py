@@ -14,6 +14,7 @@ def assert_same_as_transformers(folder, texts):
         ids = theirs.encode(text)
         assert ours.encode(text) == ids, text
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), text
+        assert ours.decode(ids, skip_special_tokens=False) == theirs.decode(ids), text
 
 
 def test_a_byte_level_vocabulary_matches_transformers(published_smollm, random_texts):
@@ -40,6 +41,16 @@ def test_saved_truncation_and_padding_are_switched_off(smollm):
     saved.enable_padding(length=16)
     saved.save(str(smollm / "tokenizer.json"))
     assert load_tokenizer(smollm).encode("one two three four five") == ids
+
+
+def test_the_settings_can_make_a_token_of_the_file_special(smollm, write_json):
+    saved = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    saved.add_tokens(["<end>"])
+    saved.save(str(smollm / "tokenizer.json"))
+    declared = {49152: {"content": "<end>", "special": True, "lstrip": True, "normalized": False}}
+    write_json(smollm / "tokenizer_config.json", added_tokens_decoder=declared)
+    assert load_tokenizer(smollm).encode("a <end>") == [81, 49152]
+    assert_same_as_transformers(smollm, ["a <end> b"])
 
 
 def test_a_token_declared_only_in_the_settings_is_read(smollm, write_json):

@@ -45,6 +45,14 @@ def test_a_special_token_does_not_swallow_the_next_space(tokenizer):
     assert "".join(streamed(tokenizer, [*prompt_ids, tokenizer.end_token], ids)) == " loop"
 
 
+def test_special_tokens_are_shown_when_asked_for(tokenizer):
+    prompt_ids = tokenizer.encode("the", add_special_tokens=False)
+    ids = tokenizer.encode("the<|im_end|>", add_special_tokens=False)
+    assert tokenizer.decode(ids) == "the"
+    assert tokenizer.decode(ids, skip_special_tokens=False) == "the<|im_end|>"
+    assert tokenizer.stream(prompt_ids, skip_special_tokens=False).push(ids[-1]) == "<|im_end|>"
+
+
 def test_ids_that_the_tokenizer_lacks_give_no_text(tokenizer):
     ids = [token for known in tokenizer.encode("the 🦩 loop") for token in (200_000, known)]
     assert tokenizer.decode(ids) == "the 🦩 loop"

@@ -50,7 +50,7 @@ def test_the_export_of_a_saved_checkpoint_is_the_trained_model(trainer, tmp_path
     assert loss < before - 0.5
 
     assert read_manifest(out).spec == trainer.spec
-    assert read_manifest(out).end_tokens == (7, 9)
+    assert read_manifest(out).end_tokens == (9,)
     assert (out / "chat_template.jinja").read_text() == TEMPLATE
     assert (out / "tokenizer.json").is_file()
     assert json.loads((out / "generation_config.json").read_text())["top_k"] == 5

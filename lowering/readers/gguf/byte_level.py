@@ -3,11 +3,12 @@
 import reprlib
 
 from gguf import TokenType
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from lowering.passes.errors import refuse
 from lowering.readers.gguf.pre_tokenizers import Rule
 from lowering.readers.gguf.vocabulary import Vocabulary
+from lowering.text.json_vocabulary import framing_processor
 
 
 def tokenizer_json(origin: str, vocabulary: Vocabulary, rule: Rule, adds_bos: bool) -> bytes:
@@ -25,9 +26,7 @@ def tokenizer_json(origin: str, vocabulary: Vocabulary, rule: Rule, adds_bos: bo
     before = _named(vocabulary, vocabulary.bos_token_id if adds_bos else None)
     after = _named(vocabulary, vocabulary.eos_token_id if vocabulary.add_eos_token else None)
     if before or after:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=[*before, "$A", *after], special_tokens=list((before | after).items())
-        )
+        tokenizer.post_processor = framing_processor(before, after)
     document: str = tokenizer.to_str()
     return document.encode()
 

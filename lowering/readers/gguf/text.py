@@ -1,44 +1,51 @@
 """A GGUF's tokenizer, chat template and end tokens, as the files that any export holds."""
 
-import json
 import warnings
 from collections.abc import Iterator
 
 from lowering.readers.gguf.byte_level import tokenizer_json
+from lowering.readers.gguf.end_tokens import end_tokens, with_control_tokens
 from lowering.readers.gguf.pre_tokenizers import RULES
+from lowering.readers.gguf.sampling import read_sampling
 from lowering.readers.gguf.sentencepiece_model import tokenizer_model
 from lowering.readers.gguf.vocabulary import Vocabulary, read_vocabulary
 from lowering.source import TextFiles
 from lowering.text.files import Document, reading
+from lowering.text.generation_config import with_end_tokens
+from lowering.text.settings import json_file
 from lowering.text.template import Template
+from lowering.text.template_files import TEMPLATE_FILE, join_templates
 
-# The metadata has one key for the end of a text, and publishers list several. llama.cpp, too,
-# knows the others by their spelling.
-_END_TOKENS = {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
 _OTHER_NORMALIZERS = ("normalizer.lowercase", "normalizer.strip_accents", "precompiled_charsmap")
 
 
 def read_text_files(origin: str, metadata: Document) -> TextFiles:
-    vocabulary = read_vocabulary(origin, metadata)
-    end_tokens = _end_tokens(vocabulary)
+    vocabulary = with_control_tokens(read_vocabulary(origin, metadata))
+    generation = with_end_tokens(read_sampling(origin, metadata), end_tokens(vocabulary))
     if not vocabulary.tokens:
-        return TextFiles({}, end_tokens)
+        return generation
 
-    files = {"generation_config.json": _json({"eos_token_id": end_tokens})}
-    if vocabulary.chat_template:
-        Template(f"{origin}: tokenizer.chat_template", vocabulary.chat_template)  # or refuse it
-        files["chat_template.jinja"] = vocabulary.chat_template.encode()
+    files = {**generation.files, **_template_file(origin, vocabulary)}
     if unknown := " and ".join(_unknown_settings(vocabulary, metadata)):
         warnings.warn(
             f"{origin}: {unknown} is not supported, so the export takes token ids only; "
             "for text, copy the publisher's tokenizer.json into it",
             stacklevel=1,
         )
-        files["tokenizer_config.json"] = _json(_roles(vocabulary))
-        return TextFiles(files, end_tokens)
+        files["tokenizer_config.json"] = json_file(_roles(vocabulary))
+        return TextFiles(files, generation.end_tokens)
     with reading(f"{origin}: tokenizer.ggml.tokens"):
         write = _sentencepiece_files if vocabulary.model == "llama" else _byte_level_files
-        return TextFiles(files | write(origin, vocabulary), end_tokens)
+        return TextFiles(files | write(origin, vocabulary), generation.end_tokens)
+
+
+def _template_file(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
+    key = f"{origin}: tokenizer.chat_template"
+    named = {"default": Template(key, vocabulary.chat_template)} if vocabulary.chat_template else {}
+    if vocabulary.tool_use_template:
+        named["tool_use"] = Template(f"{key}.tool_use", vocabulary.tool_use_template)
+    template = join_templates(named)
+    return {TEMPLATE_FILE: template.source.encode()} if template else {}
 
 
 def _unknown_settings(vocabulary: Vocabulary, metadata: Document) -> Iterator[str]:
@@ -65,7 +72,7 @@ def _sentencepiece_files(origin: str, vocabulary: Vocabulary) -> dict[str, bytes
     }
     return {
         "tokenizer.model": tokenizer_model(origin, vocabulary),
-        "tokenizer_config.json": _json(settings | _roles(vocabulary)),
+        "tokenizer_config.json": json_file(settings | _roles(vocabulary)),
     }
 
 
@@ -78,10 +85,14 @@ def _byte_level_files(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
         )
     rule = RULES[vocabulary.pre]
     adds_bos = rule.adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": adds_bos}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "add_bos_token": adds_bos,
+        "add_eos_token": vocabulary.add_eos_token,
+    }
     return {
         "tokenizer.json": tokenizer_json(origin, vocabulary, rule, adds_bos),
-        "tokenizer_config.json": _json(settings | _roles(vocabulary)),
+        "tokenizer_config.json": json_file(settings | _roles(vocabulary)),
     }
 
 
@@ -92,13 +103,3 @@ def _roles(vocabulary: Vocabulary) -> Document:
     added = vocabulary.added_tokens()
     ids |= {role: token for role, token in lesser.items() if token in added}
     return {role: vocabulary.tokens[token] for role, token in ids.items() if token is not None}
-
-
-def _end_tokens(vocabulary: Vocabulary) -> tuple[int, ...]:
-    tokens = {vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id}
-    tokens |= {one for one in vocabulary.added_tokens() if vocabulary.tokens[one] in _END_TOKENS}
-    return tuple(sorted(token for token in tokens if token is not None))
-
-
-def _json(document: Document) -> bytes:
-    return json.dumps(document, indent=2, ensure_ascii=False).encode()

@@ -14,6 +14,7 @@ from lowering.text.files import Document, reading
 _PREFIX = "tokenizer.ggml."
 _ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _NO_TOKEN = (-1, 2**32 - 1)
+_CHECKED_IDS = {f"{role}_token_id" for role in ("bos", "eos", "eot", "eom", "unknown", "padding")}
 
 
 class Vocabulary(BaseModel):
@@ -31,6 +32,10 @@ class Vocabulary(BaseModel):
     eos_token_id: int | None = None
     eot_token_id: int | None = None
     eom_token_id: int | None = None
+    eos_token_ids: list[int] = []
+    fim_pad_token_id: int | None = None
+    fim_rep_token_id: int | None = None
+    fim_sep_token_id: int | None = None
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None
@@ -40,6 +45,7 @@ class Vocabulary(BaseModel):
     prepend_scheme: str = Field("always", alias="tokenizer.ggml.metaspace.prepend_scheme")
     nfc: bool | None = Field(None, alias="tokenizer.ggml.normalizer.nfc")
     chat_template: str = Field("", alias="tokenizer.chat_template")
+    tool_use_template: str = Field("", alias="tokenizer.chat_template.tool_use")
 
     @property
     def types(self) -> list[int]:
@@ -72,7 +78,7 @@ def _faults(vocabulary: Vocabulary) -> Iterator[str]:
     for key, value in vocabulary:
         if key in ("token_type", "scores") and len(value) not in (0, count):
             yield f"{key} has {len(value)} entries for {count} tokens"
-        elif key.endswith("_token_id") and value is not None and not 0 <= value < count:
+        elif key in _CHECKED_IDS and value is not None and not 0 <= value < count:
             yield f"{key} ({value}) is not one of the {count} tokens"
     for text, copies in Counter(filter(None, vocabulary.tokens)).items():
         if copies > 1:
