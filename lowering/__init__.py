@@ -1,5 +1,6 @@
 """A compiler from decoder language models to ONNX."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from lowering.training.trainer import Trainer
 
 __all__ = ["LoweringError", "Session", "Spec", "Trainer", "build", "export", "session_options"]
+
+# onnxruntime's official builds store a device id and upload events. They read this as they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Names load on first use, so that running a model does not wait for the compiler's imports.
 _HOMES = {
