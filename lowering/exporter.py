@@ -1,22 +1,30 @@
 """From a checkpoint or a Spec to an export's folder."""
 
 import os
+import warnings
 from pathlib import Path
 
 import onnx_ir as ir
 
 from lowering.builder import build_graph
+from lowering.checksums import file_checksum, sample_checksum
 from lowering.fingerprint import fingerprint
 from lowering.genai import write_genai_files
-from lowering.manifest import FORMAT_VERSION, Manifest, write_manifest
+from lowering.manifest import FORMAT_VERSION, WEIGHTS_FILE, Manifest, write_manifest
 from lowering.opening import open_source, source_weights
 from lowering.ops.catalog import embed_bodies
-from lowering.output_folder import check_destination, staged
+from lowering.output_folder import check_destination, export_folder
 from lowering.passes.choices import Precision, WindowPolicy, check_choice
 from lowering.passes.narrow_activations import activation_type
+from lowering.paths import user_path
 from lowering.pipeline import lower
 from lowering.spec import Spec
 from lowering.targets import TARGETS, TargetName
+from lowering.text.sampling_defaults import (
+    GENERATION_FILE,
+    read_sampling_defaults,
+    settings_not_applied,
+)
 from lowering.writer import Progress, weight_bytes, write_model
 
 
@@ -40,7 +48,7 @@ def export(
     """
     check_choice("target", target, TargetName)
     check_choice("precision", precision, Precision)
-    folder = Path(out)
+    folder = user_path(out)
     check_destination(folder, force)
     opened, spec = open_source(source, window_policy, revision)
     text = opened.text()
@@ -48,15 +56,22 @@ def export(
     model = build_graph(spec, weights)
     lower(model, TARGETS[target], precision)
 
-    with staged(folder, force, weight_bytes(model)) as staging:
-        write_model(model, staging, progress)
+    with export_folder(folder, force, weight_bytes(model)) as staging:
         for name, content in text.files.items():
             (staging / name).write_bytes(content)
+        sampling = read_sampling_defaults(staging)
         if TARGETS[target].in_place_cache:
-            write_genai_files(staging, spec, TARGETS[target], text.end_tokens)
+            write_genai_files(staging, spec, TARGETS[target], text.end_tokens, sampling)
+        weights_checksum = write_model(model, staging, progress)
+        paths = sorted(staging.iterdir())
         manifest = Manifest(
             format_version=FORMAT_VERSION,
-            files={path.name: path.stat().st_size for path in sorted(staging.iterdir())},
+            files={path.name: path.stat().st_size for path in paths},
+            checksums={
+                path.name: weights_checksum if path.name == WEIGHTS_FILE else file_checksum(path)
+                for path in paths
+            },
+            weights_sample=sample_checksum(staging / WEIGHTS_FILE),
             spec=spec,
             target=target,
             precision=precision,
@@ -67,6 +82,8 @@ def export(
         )
         opened.close()
         write_manifest(staging, manifest)
+    if ignored := settings_not_applied(folder):
+        warnings.warn(f"{GENERATION_FILE}: we do not apply {', '.join(ignored)}", stacklevel=2)
     return folder
 
 

@@ -5,7 +5,12 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from lowering.passes.errors import LoweringError
+from lowering.passes.choices import Precision, WindowPolicy
+from lowering.passes.errors import LoweringError, refuse
+from lowering.passes.settings import Settings
+from lowering.passes.validate_heads import validate_heads
+from lowering.passes.validate_sizes import validate_sizes
+from lowering.passes.validate_windows import validate_windows
 from lowering.spec import Spec
 from lowering.targets import TargetName
 
@@ -13,6 +18,7 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "lowering.json"
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
+GENAI_FILE = "genai_config.json"
 
 
 class Contents(BaseModel, frozen=True):
@@ -21,15 +27,19 @@ class Contents(BaseModel, frozen=True):
     format_version: int
     files: dict[str, int]
     """The export's other files, with their sizes in bytes."""
+    checksums: dict[str, str] = {}
+    """By file. Release 0.1.0 recorded none."""
+    weights_sample: str | None = None
+    """The checksum of a sample of the weights' file."""
 
 
 class Manifest(Contents, frozen=True):
     spec: Spec
     target: TargetName
-    precision: str
+    precision: Precision
     activations: str = "float32"
     """The type that it computes in."""
-    window_policy: str
+    window_policy: WindowPolicy
     source_fingerprint: str
     end_tokens: tuple[int, ...]
 
@@ -46,20 +56,16 @@ def read_contents(folder: Path) -> Contents:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest of an export that this release can run, and whose model is all there."""
+    """Read the manifest of an export that this release can run. No other file is looked at."""
     if (version := read_contents(folder).format_version) != FORMAT_VERSION:
         raise LoweringError(
             f"{folder / MANIFEST_FILE}: format_version is {version}, and this release reads "
             f"{FORMAT_VERSION}; upgrade lowering"
         )
     manifest = _read(folder, Manifest)
-    if not (folder / MODEL_FILE).is_file():
-        raise LoweringError(f"{folder / MODEL_FILE} is missing")
-    weights, written = folder / WEIGHTS_FILE, manifest.files.get(WEIGHTS_FILE)
-    if written and not weights.is_file():
-        raise LoweringError(f"{weights} is missing")
-    if written and (size := weights.stat().st_size) != written:
-        raise LoweringError(f"{weights} has {size} bytes, but {written} were written")
+    spec = Settings(vars(manifest.spec), {})
+    faults = [*validate_sizes(spec), *validate_heads(spec), *validate_windows(spec, "exact")]
+    refuse(f"{folder / MANIFEST_FILE} is damaged", faults)
     return manifest
 
 

@@ -1,5 +1,7 @@
 """Rows of tokens that grow together, and the cache that follows them."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,29 +15,41 @@ from lowering.targets import SPARE_SLOTS
 _CHUNK_TOKENS, _FEWEST_CHUNK_COLUMNS = {"cpu": 512, "cuda": 2048}, 32
 
 
+class State(NamedTuple):
+    ids: NDArray[np.int64]
+    mask: NDArray[np.int64]
+    cached: int = 0
+    """How many columns the cache is known to hold."""
+    earliest: int = 0
+    """The fewest columns that the cache can be taken back to."""
+
+
 class Batch:
-    """The tokens are the truth: a cache that cannot be trusted is filled again from them."""
+    """The tokens are the truth: a cache that cannot be trusted is filled again from them.
+
+    The state is only ever replaced whole, so an interrupt at any point leaves a true one.
+    """
 
     def __init__(self, engine: Engine, rows: int) -> None:
         self._engine = engine
         self._cache = Cache(engine, rows)
-        self.ids = self.mask = np.zeros((rows, 0), np.int64)
-        self._cached = 0  # columns in the cache
-        self._earliest = 0  # the fewest columns that the cache can be taken back to
+        self.state = State(*np.zeros((2, rows, 0), np.int64))
 
     def feed(
         self, ids: NDArray[np.int64], mask: NDArray[np.int64], scored: int
     ) -> NDArray[np.float32]:
         """Append [rows, tokens], and return the logits of the last `scored` of them."""
-        all_ids, all_mask = np.hstack([self.ids, ids]), np.hstack([self.mask, mask])
+        before = self.state
+        all_ids, all_mask = np.hstack([before.ids, ids]), np.hstack([before.mask, mask])
         limit = self._engine.manifest.spec.maximum_context
         if (longest := all_mask.sum(axis=1).max()) > limit:
             raise LoweringError(f"{longest} tokens do not fit in the model's context of {limit}")
 
-        # If this run is interrupted, it may have overwritten a ring's older entries.
-        start, total = self._cached, all_ids.shape[1]
-        self._cached = 0 if self._engine.rings else start
+        start, total = before.cached, all_ids.shape[1]
         self._cache.reserve(total)
+        if self._engine.rings:
+            # If this run is interrupted, it may have overwritten a ring's older entries.
+            self.state = State(before.ids, before.mask)
         step = max(_CHUNK_TOKENS[self._engine.provider] // len(ids), _FEWEST_CHUNK_COLUMNS)
         if self._engine.target.stock_ops and len(ids) > 1:
             step = total  # onnxruntime's own attention continues a batch only a token at a time
@@ -50,18 +64,19 @@ class Batch:
                 f"{self._engine.folder}: the logits hold NaN or infinity; if the model's values "
                 f"pass float16's 65504, export it with the precision {wider}"
             )
-        self.ids, self.mask, self._cached = all_ids, all_mask, total
-        if self._engine.rings:
-            self._earliest = max(self._earliest if start else 0, total - SPARE_SLOTS)
+        earliest = max(before.earliest if start else 0, total - SPARE_SLOTS)
+        self.state = State(all_ids, all_mask, total, earliest if self._engine.rings else 0)
         return result
 
     def rewind(self, columns: int) -> None:
         """Keep only the first `columns`."""
-        self.ids, self.mask = self.ids[:, :columns], self.mask[:, :columns]
-        self._cached = min(self._cached, columns) if columns >= self._earliest else 0
+        ids, mask, cached, earliest = self.state
+        cached = min(cached, columns) if columns >= earliest else 0
+        self.state = State(ids[:, :columns], mask[:, :columns], cached, earliest)
 
     def keep_rows(self, rows: list[int]) -> None:
-        self.ids, self.mask = self.ids[rows], self.mask[rows]
+        """Drop the other rows. A batch is of no further use if this is interrupted."""
+        self.state = self.state._replace(ids=self.state.ids[rows], mask=self.state.mask[rows])
         self._cache.keep_rows(rows)
 
     def _run(

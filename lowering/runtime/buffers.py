@@ -28,10 +28,10 @@ class HostBuffer:
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
 
-    def grown(self, slots: int) -> "HostBuffer":
+    def resized(self, slots: int) -> "HostBuffer":
         batch, heads, used, head_width = self.shape
         array = np.zeros((batch, heads, slots, head_width), self.array.dtype)
-        array[:, :, :used] = self.array
+        array[:, :, :used] = self.array[:, :, :slots]
         return HostBuffer(array)
 
     def rows(self, rows: list[int]) -> "HostBuffer":
@@ -59,11 +59,11 @@ class DeviceBuffer:
         weakref.finalize(buffer, library.LoweringFree, address).atexit = False
         return buffer
 
-    def grown(self, slots: int) -> "DeviceBuffer":
+    def resized(self, slots: int) -> "DeviceBuffer":
         batch, heads, _, head_width = self.shape
         new = self.zeros((batch, heads, slots, head_width), self.declared)
-        size = self._stride(1)
-        _copy(new.address, new._stride(1), self.address, size, size, batch * heads)
+        size, new_size = self._stride(1), new._stride(1)
+        _copy(new.address, new_size, self.address, size, min(size, new_size), batch * heads)
         _check(cuda_library().LoweringWait())
         return new
 

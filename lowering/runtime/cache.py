@@ -1,6 +1,7 @@
 """The keys and values of one batch, and the run of the graph that adds to them."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -20,32 +21,44 @@ class Cache:
         types = {declared.name: declared.type for declared in engine.inference.get_inputs()}
         kind = DeviceBuffer if engine.provider == "cuda" else HostBuffer
         self._ring_slots = {
-            f"{index}.{half}": rings[index] + SPARE_SLOTS if index in rings else None
-            for index in range(len(spec.windows()))
-            for half in ("key", "value")
+            name: rings[number] + SPARE_SLOTS if number in rings else None
+            for name, number in engine.cache_names.items()
         }
         empty = batch, spec.key_value_head_count, 0, spec.width_per_head
         self._buffers: dict[str, Any] = dict.fromkeys(
             self._ring_slots, kind.zeros(empty, types["past_key_values.0.key"])
         )
         self._room = 0
-        self._binding = engine.inference.io_binding()
-        self._binding.bind_output("logits")  # first, as outputs come back in the order of binding
+        self._binding: Any = None
+        self._bound_in: int | None = None
+        """The process in which the binding was made, or None while the buffers are changing."""
 
     def reserve(self, columns: int) -> None:
-        """Memory follows the context in use. A ring stops growing before it first wraps."""
-        if columns <= self._room or not self._engine.target.in_place_cache:
+        """Make room for a run that ends at `columns`. A ring stops growing before it first wraps.
+
+        Buffers are replaced one at a time, which keeps the peak memory low. If that is interrupted,
+        the next call brings them to one size again before anything runs.
+        """
+        if columns <= self._room and self._bound_in == os.getpid():
             return
-        # With room to spare, the steps after a prompt do not start by copying its whole cache.
-        room = math.ceil(1.25 * columns / _SLOT_STEP) * _SLOT_STEP
-        for name, buffer in self._buffers.items():
-            if (wanted := min(room, self._ring_slots[name] or room)) > buffer.shape[2]:
-                self._bind(name, buffer.grown(wanted))
+        self._bound_in = None  # the binding holds only addresses, which are about to be freed
+        room = self._room
+        if columns > room:
+            # With room to spare, the steps after a prompt do not start by copying its whole cache.
+            room = math.ceil(1.25 * columns / _SLOT_STEP) * _SLOT_STEP
+        if self._engine.target.in_place_cache:
+            for name, buffer in self._buffers.items():
+                if (wanted := min(room, self._ring_slots[name] or room)) != buffer.shape[2]:
+                    self._buffers[name] = buffer.resized(wanted)
         self._room = room
+        if self._engine.updates_in_place:
+            self._bind()
+        self._bound_in = os.getpid()
 
     def keep_rows(self, rows: list[int]) -> None:
+        self._bound_in = None
         for name, buffer in self._buffers.items():
-            self._bind(name, buffer.rows(rows))
+            self._buffers[name] = buffer.rows(rows)
 
     def run(
         self, inputs: dict[str, NDArray[np.int64]], past: int, scored: int
@@ -56,10 +69,13 @@ class Cache:
                 return self._run_in_place(inputs)
             return self._run_on_copies(inputs, past, scored)
 
-    def _bind(self, name: str, buffer: HostBuffer | DeviceBuffer) -> None:
-        self._buffers[name] = buffer
-        self._binding.bind_input(f"past_key_values.{name}", *buffer.memory())
-        self._binding.bind_output(f"present.{name}", *buffer.memory())
+    def _bind(self) -> None:
+        self._binding = self._engine.inference.io_binding()
+        self._binding.bind_output("logits")  # first, as outputs come back in the order of binding
+        with reporting(self._engine.folder):
+            for name, buffer in self._buffers.items():
+                self._binding.bind_input(f"past_key_values.{name}", *buffer.memory())
+                self._binding.bind_output(f"present.{name}", *buffer.memory())
 
     def _run_in_place(self, inputs: dict[str, NDArray[np.int64]]) -> NDArray[np.float32]:
         for name, array in inputs.items():

@@ -1,6 +1,5 @@
 """An export, loaded into onnxruntime with or without our kernels."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,26 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import onnxruntime
-import psutil
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from lowering.manifest import MODEL_FILE, WEIGHTS_FILE, Manifest, read_manifest
+from lowering.integrity import refuse_if_replaced
+from lowering.machine import available_memory, thread_count
+from lowering.manifest import MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, Manifest
 from lowering.ops.library import instruction_sets, library_path
 from lowering.passes.choices import check_choice
-from lowering.passes.errors import LoweringError
+from lowering.passes.errors import LoweringError, refuse
 from lowering.runtime import cuda
+from lowering.runtime.forking import fork_safe
 from lowering.targets import CUDA_OPTIONS, TARGETS, Provider, Target
 
 _ERRORS_ONLY, _SILENT = 3, 4
-_NATIVE_ERRORS = (
+# Each status has a class of its own. A message that quotes a damaged name fails to decode.
+_NATIVE_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
-    native.Fail,
-    native.InvalidArgument,
-    native.InvalidGraph,
-    native.InvalidProtobuf,
-    native.NoSuchFile,
-    native.NotImplemented,
-    native.RuntimeException,
+    UnicodeDecodeError,
+    *(
+        kind
+        for kind in vars(native).values()
+        if isinstance(kind, type) and issubclass(kind, Exception)
+    ),
 )
 
 
@@ -50,6 +51,12 @@ class Engine:
     def rings(self) -> dict[int, int]:
         return self.target.rings(self.manifest.spec)
 
+    @cached_property
+    def cache_names(self) -> dict[str, int]:
+        """The ending of each cache's names in the graph, and its number."""
+        numbers = range(len(self.manifest.spec.windows()))
+        return {f"{number}.{half}": number for number in numbers for half in ("key", "value")}
+
     @property
     def updates_in_place(self) -> bool:
         """Kernels, ours or onnxruntime's, can write a cache where they read it. Bodies cannot."""
@@ -67,24 +74,33 @@ def provider_list(provider: str) -> list[Any]:
     return [(cuda.PROVIDER, CUDA_OPTIONS) if provider == "cuda" else "CPUExecutionProvider"]
 
 
-def load_engine(folder: Path, provider: str | None, threads: int | None, kernels: bool) -> Engine:
-    """With no provider, on the one that the export was made for."""
-    manifest = read_manifest(folder)
+def load_engine(
+    folder: Path, manifest: Manifest, provider: str | None, threads: int | None, kernels: bool
+) -> Engine:
+    """Load an export. With no provider, it runs on the one that it was made for."""
     target = TARGETS[manifest.target]
     provider = provider or target.provider
-    options = _plain_options(provider)
-    options.intra_op_num_threads = thread_count(threads)
+    options = _plain_options(provider, threads)
     options.log_severity_level = _SILENT  # errors are raised, so logging them says it twice
     _check_provider(folder, manifest, provider, kernels)
     kernels = kernels and target.own_ops and provider == target.provider
     kernels = kernels and _add_kernels(options, provider)
     if not (kernels or target.only_stock_ops):
         _check_unpacking_fits(folder, manifest)
-    with reporting(folder / MODEL_FILE):
-        inference = onnxruntime.InferenceSession(
-            folder / MODEL_FILE, options, provider_list(provider), enable_fallback=False
-        )
-    return Engine(folder, manifest, inference, provider, kernels)
+    path = folder.absolute() / MODEL_FILE  # a forked worker may have moved to another folder
+
+    def load() -> onnxruntime.InferenceSession:
+        with reporting(folder / MODEL_FILE):
+            inference = onnxruntime.InferenceSession(
+                path, options, provider_list(provider), enable_fallback=False
+            )
+        refuse_if_replaced(path.parent, manifest)
+        return inference
+
+    inference = fork_safe(load, options.intra_op_num_threads)
+    engine = Engine(path.parent, manifest, inference, provider, kernels)
+    _check_graph(engine)
+    return engine
 
 
 @contextmanager
@@ -96,9 +112,10 @@ def reporting(origin: object) -> Iterator[None]:
         raise LoweringError(f"{origin}: {error}") from error
 
 
-def _plain_options(provider: str) -> onnxruntime.SessionOptions:
+def _plain_options(provider: str, threads: int | None = None) -> onnxruntime.SessionOptions:
     check_choice("provider", provider, Provider)
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count(threads)
     if provider == "cuda":
         cuda.require_cuda()
         # The arena grows by doubling, and weights in it could leave no room for the caches.
@@ -141,14 +158,25 @@ def _add_kernels(options: onnxruntime.SessionOptions, provider: str) -> bool:
     return True
 
 
-def thread_count(threads: int | None) -> int:
-    """By default one for each physical core, as kernels leave a second thread nothing to use."""
-    if threads is not None:
-        if not (isinstance(threads, int) and 1 <= threads <= 1024):
-            raise LoweringError(f"threads ({threads!r}) is not a whole number from 1 to 1024")
-        return threads
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, psutil.cpu_count(logical=False) or allowed or 1)
+def _check_graph(engine: Engine) -> None:
+    """Refuse a manifest that describes another graph, since caches are sized by the manifest."""
+    spec, inference = engine.manifest.spec, engine.inference
+    with reporting(engine.folder / MODEL_FILE):
+        shapes = {
+            one.name: one.shape for one in (*inference.get_inputs(), *inference.get_outputs())
+        }
+        optional = {one.name for one in inference.get_overridable_initializers()}
+    caches = {
+        name: tuple(shape[1::2]) for name, shape in shapes.items() if name.startswith("past_")
+    }
+    names = [f"past_key_values.{name}" for name in engine.cache_names]
+    agreed = {
+        "caches": caches == dict.fromkeys(names, (spec.key_value_head_count, spec.width_per_head)),
+        "vocabulary": shapes.get("logits", [])[2:] == [spec.vocabulary_size],
+        "target": ("logit_count" in optional) == engine.target.in_place_cache,
+    }
+    faults = (f"does not agree with {MODEL_FILE} on the {x}" for x in agreed if not agreed[x])
+    refuse(engine.folder / MANIFEST_FILE, faults)
 
 
 def _check_unpacking_fits(folder: Path, manifest: Manifest) -> None:
@@ -163,7 +191,7 @@ def _check_unpacking_fits(folder: Path, manifest: Manifest) -> None:
         needed = parameters * loops * (50 if quantized else 12)
     else:
         needed = parameters * (24 if quantized else 4)
-    if needed > (available := psutil.virtual_memory().available):
+    if needed > (available := available_memory()):
         raise LoweringError(
             f"{folder}: without our kernels this model needs about {needed / 1e9:.1f} GB of "
             f"memory, and {available / 1e9:.1f} GB is available; {advice}"

@@ -1,17 +1,22 @@
-"""The token loops: one sequence with guessing, and a left-padded batch."""
+"""The token loops: one sequence with guessing, and prompts that run as a batch."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lowering.passes.errors import LoweringError
 from lowering.runtime.batch import Batch
+from lowering.runtime.engine import Engine
 from lowering.runtime.guessing import Guesser
-from lowering.runtime.sampling import Sampling
+from lowering.runtime.reply import FinishReason, Tokens
+from lowering.runtime.sampling import Sampler, Sampling
 from lowering.runtime.sequence import Sequence
+from lowering.runtime.token_ids import groups_by_length, padded
+
+_MOST_SHARED_STEPS = 32  # a reply may end long before its limit
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Generation:
                 raise LoweringError(f"{name} ({number!r}) is not a whole number from 0")
 
     def room(self, prompt_length: int) -> int:
-        """How many tokens may follow a prompt."""
+        """Return how many tokens may follow a prompt."""
         if prompt_length >= self.maximum_context:
             raise LoweringError(
                 f"a prompt of {prompt_length} tokens leaves no room in the model's context of "
@@ -37,8 +42,8 @@ class Generation:
             )
         return min(self.max_new_tokens, self.maximum_context - prompt_length)
 
-    def continue_sequence(self, sequence: Sequence, prompt: list[int]) -> Iterator[int]:
-        """The new tokens, less the end token. What `sequence` holds of the prompt is not run again.
+    def continue_sequence(self, sequence: Sequence, prompt: list[int]) -> Tokens:
+        """Yield the new tokens, less the end token. What `sequence` holds is not run again.
 
         Every token is picked from the model's own logits, and a guess only decides whether the
         next row of logits can be used. So guessing changes nothing but the speed.
@@ -48,13 +53,14 @@ class Generation:
         kept = next((i for i, (a, b) in enumerate(shared) if a != b), len(prompt[:-1]))
         sequence.rewind(min(kept, len(sequence)))
         rows, guesses = sequence.feed(prompt[len(sequence) :])[None], list[int]()
-        random, guesser = np.random.default_rng(self.seed), Guesser(prompt)
+        sampler, guesser = self._sampler(prompt), Guesser(prompt)
         while room:
             for right, logits in enumerate(rows):
-                token = self.sampling.pick(logits, random)
+                token = sampler.pick(logits)
                 if token in self.end_tokens:
-                    return
-                yield token
+                    return "stop"
+                with sequence.left_alone():
+                    yield token
                 room -= 1
                 guesser.append(token)
                 if guesses[right : right + 1] != [token]:
@@ -64,27 +70,60 @@ class Generation:
             if room:
                 guesses = guesser.guess(room - 1) if self.guess else []
                 rows = sequence.score([token, *guesses])
+        return self._limit(prompt)
 
-    def continue_batch(
-        self, batch: Batch, ids: NDArray[np.int64], mask: NDArray[np.int64]
-    ) -> list[list[int]]:
-        """Each row's new tokens. With a seed, a row draws as it would if it were alone."""
-        rooms = [self.room(length) for length in mask.sum(axis=1)]
-        randoms = [np.random.default_rng(self.seed) for _ in rooms]
-        results: list[list[int]] = [[] for _ in rooms]
-        running = list(range(len(rooms))) if self.max_new_tokens else []
-        while running:
+    def continue_prompts(self, engine: Engine, prompts: list[list[int]]) -> list[Tokens]:
+        """Return each prompt's new tokens.
+
+        With a seed, a prompt draws as it would alone, and each further copy of it draws anew.
+        """
+        copies, rows = Counter[tuple[int, ...]](), []
+        for prompt in prompts:
+            sampler = self._sampler(prompt, copies[tuple(prompt)])
+            rows.append(_Row(prompt, self.room(len(prompt)), sampler, [], self._limit(prompt)))
+            copies[tuple(prompt)] += 1
+        # Each step that a row shares saves more time than a token of padding takes.
+        free_padding = min(self.max_new_tokens, _MOST_SHARED_STEPS)
+        for group in groups_by_length(list(map(len, prompts)), free_padding):
+            self._continue_rows(engine, [rows[index] for index in group])
+        return [row.replay() for row in rows]
+
+    def _continue_rows(self, engine: Engine, rows: "list[_Row]") -> None:
+        batch = Batch(engine, len(rows))
+        ids, mask = padded([row.prompt for row in rows], engine.manifest.spec.vocabulary_size)
+        while rows and self.max_new_tokens:
             going_on = []
             for place, logits in enumerate(batch.feed(ids, mask, scored=1)[:, 0]):
-                row = running[place]
-                token = self.sampling.pick(logits, randoms[row])
-                if token not in self.end_tokens:
-                    results[row].append(token)
-                    if len(results[row]) < rooms[row]:
-                        going_on.append(place)
-            if 0 < len(going_on) < len(running):
+                row = rows[place]
+                if (token := row.sampler.pick(logits)) in self.end_tokens:
+                    row.finish_reason = "stop"
+                    continue
+                row.tokens.append(token)
+                if len(row.tokens) < row.room:
+                    going_on.append(place)
+            if 0 < len(going_on) < len(rows):
                 batch.keep_rows(going_on)
-            running = [running[place] for place in going_on]
-            ids = np.array([results[row][-1:] for row in running], np.int64)
+            rows = [rows[place] for place in going_on]
+            ids = np.array([row.tokens[-1:] for row in rows], np.int64)
             mask = np.ones_like(ids)
-        return results
+
+    def _sampler(self, prompt: list[int], copy: int = 0) -> Sampler:
+        seed = np.random.SeedSequence(self.seed, spawn_key=(copy,) if copy else ())
+        return Sampler(self.sampling, np.random.default_rng(seed), prompt)
+
+    def _limit(self, prompt: list[int]) -> FinishReason:
+        """Return the limit that ends a reply if no end token does."""
+        return "length" if len(prompt) + self.max_new_tokens <= self.maximum_context else "context"
+
+
+@dataclass
+class _Row:
+    prompt: list[int]
+    room: int
+    sampler: Sampler
+    tokens: list[int]
+    finish_reason: FinishReason
+
+    def replay(self) -> Tokens:
+        yield from self.tokens
+        return self.finish_reason

@@ -21,12 +21,19 @@ _LOWEST_EXPONENT = -80.0
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature, then top-k, then top-p. Tokens that tie with the last one kept are kept too."""
+    """The penalty, temperature, top-k, top-p and min-p, applied in that order as in transformers.
+
+    Tokens that tie with the last one kept are kept too.
+    """
 
     temperature: float = 0.0
     """0 always picks the likeliest token."""
     top_k: int | None = None
     top_p: float = 1.0
+    min_p: float = 0.0
+    """Leaves out the tokens that have less than this share of the likeliest one's chance."""
+    repetition_penalty: float = 1.0
+    """Divides the logit of each token in the context, or multiplies it if it is negative."""
 
     def __post_init__(self) -> None:
         faults = []
@@ -36,9 +43,15 @@ class Sampling:
             faults.append(f"top_k ({self.top_k!r}) must be a whole number, 1 or more")
         if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
             faults.append(f"top_p ({self.top_p!r}) must be above 0, and at most 1")
+        if not (isinstance(self.min_p, Real) and 0 <= self.min_p <= 1):
+            faults.append(f"min_p ({self.min_p!r}) must be from 0 to 1")
+        penalty = self.repetition_penalty
+        if not (isinstance(penalty, Real) and 0 < penalty < math.inf):
+            faults.append(f"repetition_penalty ({penalty!r}) must be finite, and above 0")
         refuse("sampling", faults)
 
     def pick(self, logits: NDArray[np.float32], random: np.random.Generator) -> int:
+        """Pick a token from logits that have had the penalty already."""
         if not np.isfinite(logits).all():
             raise LoweringError("the model gave NaN or infinite logits, so no token can be picked")
         if self.temperature == 0:
@@ -50,9 +63,32 @@ class Sampling:
 
     def _sample(self, logits: NDArray[np.float32], random: np.random.Generator) -> int:
         weights = _softmax_weights(logits, self.temperature)
-        if self.top_p == 1:
+        nucleus_weight = self.top_p * float(weights.sum()) if self.top_p < 1 else None
+        if self.min_p:
+            weights *= weights >= self.min_p
+        if nucleus_weight is None:
             return _draw(weights, random)
-        return _draw_from_nucleus(logits, weights, self.top_p * float(weights.sum()), random)
+        return _draw_from_nucleus(logits, weights, nucleus_weight, random)
+
+
+class Sampler:
+    """Picks the tokens of one text in turn, and remembers them for the repetition penalty."""
+
+    def __init__(self, sampling: Sampling, random: np.random.Generator, prompt: list[int]) -> None:
+        self._sampling, self._random = sampling, random
+        self._seen = None if sampling.repetition_penalty == 1 else np.unique(prompt)
+
+    def pick(self, logits: NDArray[np.float32]) -> int:
+        if self._seen is None:
+            return self._sampling.pick(logits, self._random)
+        logits, penalty = logits.copy(), self._sampling.repetition_penalty
+        repeats = logits[self._seen].astype(np.float64)
+        penalized = np.where(repeats < 0, repeats * penalty, repeats / penalty)
+        logits[self._seen] = penalized.clip(_FLOAT32.min, _FLOAT32.max)
+        token = self._sampling.pick(logits, self._random)
+        if token not in self._seen:
+            self._seen = np.append(self._seen, token)
+        return token
 
 
 def _softmax_weights(logits: NDArray[np.float32], temperature: float) -> NDArray[np.float32]:

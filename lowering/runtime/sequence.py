@@ -1,5 +1,8 @@
 """One growing sequence of tokens, with its own cache."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -18,11 +21,11 @@ class Sequence:
         self._vocabulary_size = engine.manifest.spec.vocabulary_size
 
     def __len__(self) -> int:
-        return self._batch.ids.size
+        return self._batch.state.ids.size
 
     @property
     def ids(self) -> list[int]:
-        tokens: list[int] = self._batch.ids[0].tolist()
+        tokens: list[int] = self._batch.state.ids[0].tolist()
         return tokens
 
     def feed(self, ids: ArrayLike) -> NDArray[np.float32]:
@@ -39,3 +42,14 @@ class Sequence:
         if length not in range(len(self) + 1):
             raise LoweringError(f"a sequence of {len(self)} tokens cannot be rewound to {length}")
         self._batch.rewind(int(length))
+
+    @contextmanager
+    def left_alone(self) -> Iterator[None]:
+        """Raise an error if the sequence was changed meanwhile, as while a reply was paused."""
+        before = self._batch.state
+        yield
+        if self._batch.state is not before:
+            raise LoweringError(
+                "this reply cannot go on, as its sequence has since been used for something else; "
+                "give each unfinished reply a sequence of its own"
+            )

@@ -1,32 +1,30 @@
 """An export, ready to score tokens and write text."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TypedDict, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lowering.integrity import open_export, refuse_if_replaced
 from lowering.passes.errors import LoweringError
+from lowering.paths import user_path
 from lowering.runtime.batch import Batch
 from lowering.runtime.engine import load_engine
 from lowering.runtime.generation import Generation
-from lowering.runtime.sampling import Sampling
+from lowering.runtime.options import Options, read_options
+from lowering.runtime.reply import Reply, ReplyStream, Tokens
 from lowering.runtime.sequence import Sequence
-from lowering.runtime.token_ids import padded, rectangle
+from lowering.runtime.token_ids import checked_rows, groups_by_length, padded, rectangle
 from lowering.text.chat import ChatTemplate, load_chat_template
+from lowering.text.sampling_defaults import SamplingDefaults, read_sampling_defaults
 from lowering.text.tokenizer import Tokenizer, load_tokenizer
 
-
-class Options(TypedDict, total=False):
-    """What every method that writes text takes, beside `max_new_tokens` and `temperature`."""
-
-    top_k: int | None
-    top_p: float
-    seed: int | None
-    guess: bool
+_Loaded = TypeVar("_Loaded")
+_FREE_PADDING = 8  # a run of the graph costs about as much as this many more tokens in one
 
 
 class Session:
@@ -39,16 +37,22 @@ class Session:
         threads: int | None = None,
         kernels: bool = True,
     ) -> None:
-        self.engine = load_engine(Path(folder), provider, threads, kernels)
+        path = user_path(folder)
+        self.engine = load_engine(path, open_export(path), provider, threads, kernels)
         self.spec = self.engine.manifest.spec
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.engine.folder)
+        return self._load(load_tokenizer)
 
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
-        return load_chat_template(self.engine.folder)
+        return self._load(load_chat_template)
+
+    @cached_property
+    def sampling_defaults(self) -> SamplingDefaults:
+        """The publisher's settings. Only the repetition penalty applies without being asked for."""
+        return self._load(read_sampling_defaults)
 
     def logits(
         self, ids: Iterable[ArrayLike], attention_mask: ArrayLike | None = None
@@ -59,17 +63,22 @@ class Session:
         on the padding. The logits of padding mean nothing.
         """
         if attention_mask is None:
-            rows, mask = padded(ids, self.spec.vocabulary_size)
-            return Batch(self.engine, len(rows)).feed(rows, mask, scored=rows.shape[1])
-        rows, real = rectangle(ids), rectangle(attention_mask) != 0
-        if real.shape != rows.shape:
-            raise LoweringError(
-                f"attention_mask has shape {list(real.shape)}, and ids {list(rows.shape)}"
-            )
-        scored = self.logits([row[kept] for row, kept in zip(rows, real, strict=True)])
-        logits = np.zeros((*rows.shape, scored.shape[2]), np.float32)
-        for row, kept, result in zip(logits, real, scored, strict=True):
-            row[kept] = result[-kept.sum() :]
+            rows = checked_rows(ids, self.spec.vocabulary_size)
+            if len(set(map(len, rows))) == 1:
+                return self._score(rows)
+            real = padded(rows, self.spec.vocabulary_size)[1] != 0
+        else:
+            table, real = rectangle(ids), rectangle(attention_mask) != 0
+            if real.shape != table.shape:
+                raise LoweringError(
+                    f"attention_mask has shape {list(real.shape)}, and ids {list(table.shape)}"
+                )
+            kept = (row[places] for row, places in zip(table, real, strict=True))
+            rows = checked_rows(kept, self.spec.vocabulary_size)
+        logits = np.zeros((*real.shape, self.spec.vocabulary_size), np.float32)
+        for group in groups_by_length(list(map(len, rows)), _FREE_PADDING):
+            for row, scored in zip(group, self._score([rows[row] for row in group]), strict=True):
+                logits[row, real[row]] = scored[-len(rows[row]) :]
         return logits
 
     def sequence(self) -> Sequence:
@@ -80,68 +89,88 @@ class Session:
         self,
         prompt: str,
         max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         **options: Unpack[Options],
-    ) -> str: ...
+    ) -> Reply: ...
 
     @overload
     def generate(
         self,
         prompt: list[str],
         max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         **options: Unpack[Options],
-    ) -> list[str]: ...
+    ) -> list[Reply]: ...
 
     def generate(
         self,
         prompt: str | list[str],
         max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         **options: Unpack[Options],
-    ) -> str | list[str]:
-        """The text that follows the prompt, or each prompt of a list, with no chat template."""
-        if isinstance(prompt, str):
-            return "".join(self.stream(prompt, max_new_tokens, temperature, **options))
+    ) -> Reply | list[Reply]:
+        """Write the text that follows the prompt, or each prompt of a list, with no template."""
+        if isinstance(prompt, str) or not isinstance(prompt, Iterable):
+            return self.stream(prompt, max_new_tokens, temperature, **options).whole()
+        generation = self._generation(max_new_tokens, temperature, options)
         prompts = list(map(self._encode, prompt))
-        ids, mask = padded(prompts, self.spec.vocabulary_size)
-        generation = self._generation(max_new_tokens, temperature, **options)
-        results = generation.continue_batch(Batch(self.engine, len(prompts)), ids, mask)
-        return ["".join(self._text(*row)) for row in zip(prompts, results, strict=True)]
+        checked_rows(prompts, self.spec.vocabulary_size)
+        replies = zip(prompts, generation.continue_prompts(self.engine, prompts), strict=True)
+        return [self._text(ids, tokens, options).whole() for ids, tokens in replies]
 
     def stream(
         self,
         prompt: str,
         max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         **options: Unpack[Options],
-    ) -> Iterator[str]:
-        """As `generate`, in pieces as they are written. No piece ends inside a character."""
+    ) -> ReplyStream:
+        """Write what `generate` would, in pieces."""
+        generation = self._generation(max_new_tokens, temperature, options)
         ids = self._encode(prompt)
-        generation = self._generation(max_new_tokens, temperature, **options)
-        return self._text(ids, generation.continue_sequence(self.sequence(), ids))
+        return self._text(ids, generation.continue_sequence(self.sequence(), ids), options)
 
     def chat(
         self,
-        messages: list[Mapping[str, str]],
+        messages: list[Mapping[str, Any]],
         max_new_tokens: int = 1024,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         sequence: Sequence | None = None,
+        *,
+        tools: list[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        split_special_tokens: bool = True,
         **options: Unpack[Options],
-    ) -> Iterator[str]:
-        """The assistant's next turn, in pieces. Each message has a `role` and a `content`.
+    ) -> ReplyStream:
+        """Write the assistant's next turn, in pieces. Each message has a `role` and a `content`.
 
         Pass the same `sequence` at each turn, and the earlier turns are not run again.
         """
+        generation = self._generation(max_new_tokens, temperature, options)
         if self.chat_template is None:
             raise LoweringError(f"{self.engine.folder} has no chat template")
-        ids = self.tokenizer.encode(self.chat_template.render(messages), add_special_tokens=False)
-        generation = self._generation(max_new_tokens, temperature, **options)
+        ids = self.chat_template.encode(
+            self.tokenizer,
+            messages,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            split_special_tokens=split_special_tokens,
+        )
         sequence = self.sequence() if sequence is None else sequence
-        if sequence.engine is not self.engine:
-            raise LoweringError("the sequence belongs to another session")
+        if not isinstance(sequence, Sequence) or sequence.engine is not self.engine:
+            raise LoweringError("the sequence belongs to another session, or is no sequence")
         # A reply is a text of its own, so it starts without SentencePiece's leading space.
-        return self._text([], generation.continue_sequence(sequence, ids))
+        return self._text([], generation.continue_sequence(sequence, ids), options)
+
+    def _load(self, load: Callable[[Path], _Loaded]) -> _Loaded:
+        try:
+            return load(self.engine.folder)
+        finally:
+            refuse_if_replaced(self.engine.folder, self.engine.manifest)
+
+    def _score(self, rows: list[NDArray[np.int64]]) -> NDArray[np.float32]:
+        ids, mask = padded(rows, self.spec.vocabulary_size)
+        return Batch(self.engine, len(rows)).feed(ids, mask, scored=ids.shape[1])
 
     def _encode(self, prompt: str) -> list[int]:
         if not isinstance(prompt, str):
@@ -151,20 +180,14 @@ class Session:
         return self.tokenizer.encode(prompt)
 
     def _generation(
-        self,
-        max_new_tokens: int,
-        temperature: float,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        guess: bool = True,
+        self, max_new_tokens: int, temperature: float | None, options: Options
     ) -> Generation:
-        sampling, ends = Sampling(temperature, top_k, top_p), self.engine.manifest.end_tokens
+        sampling = read_options(temperature, options, self.sampling_defaults)
         # Only our own products give a token the same logits whether or not guesses come with it.
-        guess = guess and self.engine.kernels and self.engine.target.panels
-        return Generation(max_new_tokens, sampling, seed, guess, ends, self.spec.maximum_context)
+        guess = options.get("guess", True) and self.engine.kernels and self.engine.target.panels
+        ends, context = self.engine.manifest.end_tokens, self.spec.maximum_context
+        return Generation(max_new_tokens, sampling, options.get("seed"), guess, ends, context)
 
-    def _text(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        text = self.tokenizer.stream(prompt)
-        yield from filter(None, map(text.push, tokens))
-        yield from filter(None, [text.finish()])
+    def _text(self, prompt: list[int], tokens: Tokens, options: Options) -> ReplyStream:
+        skip = options.get("skip_special_tokens", True)
+        return ReplyStream(tokens, self.tokenizer.stream(prompt, skip_special_tokens=skip))

@@ -1,8 +1,10 @@
 """Write trained weights as a checkpoint in our own layout."""
 
 import json
+import os
 import shutil
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,31 +13,33 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from lowering.output_folder import check_destination, staged
 from lowering.passes.errors import LoweringError
 from lowering.readers.native import NATIVE
 from lowering.source import TextFiles
 from lowering.spec import Spec
-
-_GENERATION_FILE = "generation_config.json"
+from lowering.staging import Move, held, names_in, staged, writing
+from lowering.text.sampling_defaults import GENERATION_FILE
 
 
 def write_checkpoint(
     folder: Path, spec: Spec, weights: Mapping[str, NDArray[np.float32]], text: TextFiles
 ) -> None:
-    try:
-        check_destination(folder, force=False)
-    except LoweringError:
-        raise LoweringError(f"{folder} exists and is not an empty folder; name another") from None
+    def swap(new: Path, retired: Path) -> list[Move]:
+        _refuse_if_taken(folder)
+        # The config arrives last, as it is what makes the folder a checkpoint.
+        return [(new / n, folder / n) for n in sorted(names_in(new), key=NATIVE.config_file.__eq__)]
+
+    with writing(folder), held(folder) if folder.is_dir() else nullcontext():
+        _refuse_if_taken(folder)
     # Some end tokens may have come from the source's config, which is not carried over.
-    generation = json.loads(text.files.get(_GENERATION_FILE, b"{}"))
+    generation = json.loads(text.files.get(GENERATION_FILE, b"{}"))
     generation["eos_token_id"] = text.end_tokens
     files = {
         **text.files,
-        _GENERATION_FILE: json.dumps(generation, indent=2).encode(),
+        GENERATION_FILE: json.dumps(generation, indent=2).encode(),
         NATIVE.config_file: TypeAdapter(Spec).dump_json(spec, indent=2),
     }
-    with staged(folder, False, sum(weight.nbytes for weight in weights.values())) as staging:
+    with staged(folder, sum(weight.nbytes for weight in weights.values()), swap) as staging:
         for name, content in files.items():
             (staging / name).write_bytes(content)
         try:
@@ -44,3 +48,8 @@ def write_checkpoint(
             raise OSError(error) from error
         # safetensors makes a file that only its owner can read.
         shutil.copymode(staging / NATIVE.config_file, staging / NATIVE.weights_file)
+
+
+def _refuse_if_taken(folder: Path) -> None:
+    if names_in(folder) if folder.is_dir() else os.path.lexists(folder):
+        raise LoweringError(f"{folder} exists and is not an empty folder; name another")

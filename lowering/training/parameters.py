@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
+from lowering.machine import available_memory
 from lowering.passes.errors import LoweringError
 from lowering.passes.weights import FLOAT32, Weight
 
@@ -44,7 +44,7 @@ def _check_memory(weights: Mapping[str, Weight], trained: Collection[str]) -> No
     needed = FLOAT32.itemsize * sum(
         math.prod(weight.shape) * (4 if name in trained else 1) for name, weight in weights.items()
     )
-    if needed > (available := psutil.virtual_memory().available):
+    if needed > (available := available_memory()):
         raise LoweringError(
             f"training needs over {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is "
             "available; a tensor that `trainable` leaves out needs a quarter as much"

@@ -4,15 +4,18 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lowering.machine import thread_count
 from lowering.opening import open_source, source_weights
 from lowering.passes.errors import LoweringError
-from lowering.runtime.engine import thread_count
+from lowering.paths import user_path
+from lowering.runtime.forking import fork_safe
 from lowering.spec import Spec
 from lowering.training.adam import Adam
 from lowering.training.backpropagation import Backpropagation
@@ -21,6 +24,9 @@ from lowering.training.checkpoint import write_checkpoint
 from lowering.training.graph import training_graph
 from lowering.training.parameters import load_parameters
 from lowering.training.patterns import matching
+
+# Random weights have far to go. At their rate, a trained model forgets within a few steps.
+_RATE_FROM_SCRATCH, _RATE_FOR_TUNING = 1e-3, 2e-5
 
 
 class Trainer:
@@ -37,13 +43,15 @@ class Trainer:
     def __init__(
         self,
         source: str | os.PathLike[str] | Spec,
-        learning_rate: float = 1e-3,
+        learning_rate: float | None = None,
         *,
         trainable: str | Iterable[str] = "*",
         random_weights: int | None = None,
         revision: str | None = None,
         threads: int | None = None,
     ) -> None:
+        if learning_rate is None:
+            learning_rate = _RATE_FOR_TUNING if random_weights is None else _RATE_FROM_SCRATCH
         self.learning_rate = _checked_rate(learning_rate)
         """It may be changed between steps, to follow a schedule."""
         threads = thread_count(threads)
@@ -60,13 +68,16 @@ class Trainer:
         self._parameters = parameters = load_parameters(weights, self._trained)
         model = training_graph(self.spec, weights, list(self._trained))
         opened.close()
-        self._backpropagation = Backpropagation(model, parameters, threads)
+        self._backpropagation = fork_safe(
+            partial(Backpropagation, model, parameters, threads), threads
+        )
         self._adam = Adam(parameters.flat_trained, parameters.flat_gradient, threads)
 
     def gradients(
         self, ids: ArrayLike, targets: ArrayLike
     ) -> tuple[float, dict[str, NDArray[np.float32]]]:
         """The mean cross-entropy, and its unclipped gradient for each trainable tensor."""
+        self._adam.finish()
         loss = self._backpropagation.run(batch_inputs(self.spec, ids, targets))
         gradients = self._parameters.gradients
         return loss, {stored: gradients[name].copy() for name, stored in self._trained.items()}
@@ -74,6 +85,7 @@ class Trainer:
     def step(self, ids: ArrayLike, targets: ArrayLike) -> float:
         """Update the weights once, and return the loss from before the update."""
         learning_rate = _checked_rate(self.learning_rate)
+        self._adam.finish()
         loss = self._backpropagation.run(batch_inputs(self.spec, ids, targets))
         if not math.isfinite(loss):
             raise LoweringError(f"the loss is {loss}, so the weights are unchanged")
@@ -82,8 +94,9 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write a checkpoint that `export` reads, in a folder that is new or empty."""
-        write_checkpoint(Path(folder), self.spec, self._parameters.weights, self._text)
-        return Path(folder)
+        self._adam.finish()
+        write_checkpoint(path := user_path(folder), self.spec, self._parameters.weights, self._text)
+        return path
 
 
 def _checked_rate(rate: object) -> float:

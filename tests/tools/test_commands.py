@@ -19,7 +19,7 @@ LOOP_SMALL = PARITY / "loop-small"
 def run(command, *arguments, typed=None):
     program = Path(sys.executable).with_name(command)
     return subprocess.run(
-        [program, *map(str, arguments)], input=typed, capture_output=True, text=True
+        [program, *map(str, arguments)], input=typed or "", capture_output=True, text=True
     )
 
 
@@ -33,7 +33,8 @@ def test_the_main_job_writes_a_python_function(smol, tmp_path):
     assert (exporting.returncode, exporting.stdout) == (0, "")
     prompt = "Write a Python function that reverses a string."
     reply = run("lowering", "run", tmp_path / "smol", prompt, "--max-new-tokens", 60)
-    assert (reply.returncode, reply.stderr) == (0, "")
+    assert reply.returncode == 0
+    assert reply.stderr == "The reply was cut at the limit of --max-new-tokens 60.\n"
     assert "def reverse_string(" in reply.stdout
 
 
@@ -82,14 +83,6 @@ def test_run_applies_the_chat_template_unless_it_is_raw(folder):
     options = ["--raw", "--max-new-tokens", 9, "--temperature", 1, "--seed", 3]
     raw = run("lowering", "run", folder, "Hi", *options)
     assert raw.stdout == session.generate("Hi", 9, 1, seed=3) + "\n"
-
-
-def test_without_a_prompt_run_holds_a_chat_that_remembers(folder):
-    chat = run("lowering", "run", folder, "--max-new-tokens", 8, typed="One\n\nTwo\n/clear\nOne\n")
-    first, second, third = chat.stdout.splitlines()
-    history = f"<user>One<assistant>{first}<user>Two<assistant>"
-    assert second == lowering.Session(folder).generate(history, 8)
-    assert (chat.returncode, third) == (0, first)
 
 
 def test_run_says_when_an_export_has_no_tokenizer(exported):

@@ -15,6 +15,7 @@ from lowering.tools.commands.check import check
 from lowering.tools.commands.export import export
 from lowering.tools.commands.refresh import refresh
 from lowering.tools.commands.run import run
+from lowering.tools.commands.streams import guarded_streams, tell
 from lowering.tools.commands.verify import verify
 from lowering.tools.commands.view import view
 
@@ -41,12 +42,13 @@ def _application(summary: str | None = None) -> typer.Typer:
 
 
 def _start(app: typer.Typer) -> None:
-    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
     # Exiting, unlike being killed, lets an export remove its unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        app()
-    except LoweringError as error:
-        for fault in str(error).splitlines():
-            print(f"error: {fault}", file=sys.stderr)
-        sys.exit(_REFUSED)
+    with guarded_streams():
+        try:
+            app()
+        except (LoweringError, MemoryError) as error:
+            for fault in str(error).splitlines() or ["out of memory"]:
+                tell(f"error: {fault}")
+            sys.exit(_REFUSED)

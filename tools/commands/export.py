@@ -1,6 +1,5 @@
 """`export-onnx`, and `lowering export`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from typer import Option
 from lowering.passes.choices import Precision
 from lowering.targets import TargetName
 from lowering.tools.commands.options import Revision, Source, WindowPolicy
+from lowering.tools.commands.streams import tell
 
 
 def export(
@@ -60,4 +60,4 @@ def export(
         )
     finally:
         bar.live.stop()
-    print(f"Wrote {out}, with {decimal(size)} of weights.", file=sys.stderr)
+    tell(f"Wrote {out}, with {decimal(size)} of weights.")

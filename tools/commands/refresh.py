@@ -1,13 +1,13 @@
 """`lowering refresh`."""
 
-import sys
-
+from lowering.paths import user_path
 from lowering.tools.commands.options import Folder
+from lowering.tools.commands.streams import tell
 
 
 def refresh(folder: Folder) -> None:
     """Put this machine's kernel library in an export, for onnxruntime-genai to load."""
     from lowering.genai import refresh_library
 
-    refresh_library(folder)
-    print(f"{folder} now holds this machine's kernel library.", file=sys.stderr)
+    refresh_library(user_path(folder))
+    tell(f"{folder} now holds this machine's kernel library.")

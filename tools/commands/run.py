@@ -1,29 +1,51 @@
 """`lowering run`."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from threading import Timer
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import lowering
 from lowering.passes.errors import LoweringError
 from lowering.tools.commands.options import Folder, Provider, Threads
+from lowering.tools.commands.streams import tell
 
-Messages = list[Mapping[str, str]]
+if TYPE_CHECKING:
+    from lowering.runtime.options import Options
+
+_PUBLISHERS = "the model's"
+_MOST_CHARACTERS_A_TOKEN = 32
 
 
 def run(
     folder: Folder,
-    prompt: Annotated[str | None, Argument(help="Without one, an interactive chat starts.")] = None,
+    prompt: Annotated[
+        str | None, Argument(help="Piped text is added to it. With neither, a chat starts.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
     max_new_tokens: Annotated[int, Option(help="The most tokens in a reply.")] = 1024,
-    temperature: Annotated[float, Option(help="0 always picks the likeliest token.")] = 0.0,
-    top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens.")] = None,
-    top_p: Annotated[float, Option(help="Sample within this share of the probability.")] = 1.0,
+    temperature: Annotated[
+        float | None, Option(show_default=_PUBLISHERS, help="0 always picks the likeliest token.")
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        Option(show_default=_PUBLISHERS, help="Sample among this many tokens. 0 is all of them."),
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        Option(show_default=_PUBLISHERS, help="Sample within this share of the probability."),
+    ] = None,
+    min_p: Annotated[
+        float | None,
+        Option(show_default=_PUBLISHERS, help="Leave out tokens below this share of the best."),
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None,
+        Option(show_default=_PUBLISHERS, help="Above 1, tokens in the context are less likely."),
+    ] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     guess: Annotated[
         bool, Option(help="Check guesses from repeats in the context. Only the speed changes.")
@@ -32,70 +54,55 @@ def run(
     threads: Threads = None,
 ) -> None:
     """Write a reply to a prompt, or chat."""
-    if prompt == "":
-        raise LoweringError("the prompt is empty; leave it out to chat")
+    from lowering.tools.commands.conversation import Conversation
+
     session = lowering.Session(folder, provider, threads)
-    if not raw and session.tokenizer and session.chat_template is None:
-        print(f"{folder} has no chat template, so the text is continued as it is.", file=sys.stderr)
+    if session.tokenizer and not raw and session.chat_template is None:
+        tell(f"{folder} has no chat template, so the text is continued as it is.")
         raw = True
     if raw and system is not None:
         raise LoweringError("--system needs a chat template, and none is in use")
-    sequence = session.sequence()
 
-    def reply(messages: Messages) -> Iterator[str]:
-        last = messages[-1]["content"]
-        write = (
-            partial(session.stream, last)
-            if raw
-            else partial(session.chat, messages, sequence=sequence)
-        )
-        return write(max_new_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, guess=guess)
-
-    opening: Messages = [] if system is None else [{"role": "system", "content": system}]
-    if prompt is None:
-        _converse(reply, opening)
-    else:
-        _show(reply([*opening, {"role": "user", "content": prompt}]), [])
-
-
-def _converse(reply: Callable[[Messages], Iterator[str]], opening: Messages) -> None:
-    messages = opening
-    for line in _lines():
-        if line.strip() == "/clear":
-            messages = opening
-            continue
-        asked = [*messages, {"role": "user", "content": line}]
-        pieces: list[str] = []
-        try:
-            with suppress(KeyboardInterrupt):
-                _show(reply(asked), pieces)
-        except LoweringError as error:
-            if not sys.stdin.isatty():
-                raise
-            print(f"error: {error}", file=sys.stderr)
-        else:
-            messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+    defaults = session.sampling_defaults
+    if temperature is None:
+        samples = any(limit is not None for limit in (top_k, top_p, min_p))
+        temperature = defaults.temperature or float(samples)
+    options: Options = {
+        "top_k": defaults.top_k if top_k is None else top_k or None,
+        "top_p": defaults.top_p if top_p is None else top_p,
+        "min_p": defaults.min_p if min_p is None else min_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+        "guess": guess,
+    }
+    conversation = Conversation(session, raw, system, max_new_tokens, temperature, options)
+    typing = sys.stdin is not None and sys.stdin.isatty()
+    if typing and prompt is None:
+        conversation.hold()
+        return
+    piped = "" if typing or sys.stdin is None else _piped_text(session.spec.maximum_context)
+    if not (prompt or piped):
+        raise LoweringError("the prompt is empty; to chat, leave it out and run in a terminal")
+    conversation.answer("\n\n".join(filter(None, [prompt, piped])))
 
 
-def _lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
-        print("Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves.", file=sys.stderr)
-    if at_terminal := interactive and sys.stdout.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401 (gives input() line editing and history)
-    with suppress(EOFError):
-        while True:
-            if (line := input("> " if at_terminal else "")).strip():
-                yield line
-
-
-def _show(text: Iterable[str], pieces: list[str]) -> None:
-    """Print the text as it comes. `pieces` keeps what was printed, even after an interrupt."""
+def _piped_text(context: int) -> str:
+    """Read standard input as UTF-8, less the line ends that follow the text."""
+    most = context * _MOST_CHARACTERS_A_TOKEN
+    notice = Timer(3, partial(tell, "Waiting for standard input to end. To skip it: < /dev/null"))
+    notice.start()
     try:
-        for piece in text:
-            pieces.append(piece)
-            print(piece, end="", flush=True)
-    except BaseException:
-        print(end="\n" * bool(pieces))
-        raise
-    print(flush=True)
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stream:
+            text = stream.read(most + 1)
+    except UnicodeDecodeError as error:
+        raise LoweringError(f"standard input is not UTF-8 text: {error}") from None
+    except OSError as error:
+        raise LoweringError(f"standard input: {error.strerror}") from None
+    finally:
+        notice.cancel()
+    if len(text) > most:
+        raise LoweringError(
+            f"standard input has over {most:,} characters, which is too long for the model's "
+            f"context of {context:,} tokens"
+        )
+    return text.rstrip("\n")

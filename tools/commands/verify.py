@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from lowering.passes.errors import inert
 from lowering.tools.commands.options import Folder, Provider, Revision, Source, Threads
 
 _FAILED = 1
@@ -45,6 +46,8 @@ def verify(
             threads=threads,
             progress=status.update,
         )
-    print(report.model_dump_json(indent=2) if as_json else summary(report))
+    print(
+        report.model_dump_json(indent=2, ensure_ascii=True) if as_json else inert(summary(report))
+    )
     if not report.passed:
         raise Exit(_FAILED)

@@ -1,7 +1,6 @@
 """`lowering view`."""
 
 import gc
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +8,10 @@ from typer import Argument, Option
 
 from lowering.passes.choices import Precision
 from lowering.passes.errors import LoweringError
+from lowering.paths import user_path
 from lowering.targets import TargetName
 from lowering.tools.commands.options import Revision
+from lowering.tools.commands.streams import tell
 
 
 def view(
@@ -30,18 +31,24 @@ def view(
     block: Annotated[
         int | None, Option(metavar="N", help="For .svg and .dot: draw this block's nodes.")
     ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace FILE even if this command did not write it.")
+    ] = False,
     revision: Revision = None,
 ) -> None:
     """Draw a model's architecture, its blocks and what each pass does."""
     # All that is made here lives until the exit, so collections would only search it in vain.
     gc.disable()
     from lowering.tools.viewer.formats import check_format, write_view
+    from lowering.tools.viewer.output_file import check_replaceable
     from lowering.tools.viewer.subject import open_subject
 
+    out = user_path(out)
     check_format(out, block)
+    check_replaceable(out, force)
     subject = open_subject(source, target, precision, revision)
-    write_view(subject, out, block)
+    write_view(subject, out, block, force)
     gc.freeze()
-    print(f"Wrote {out}.", file=sys.stderr)
+    tell(f"Wrote {out}.")
     if subject.faults:
         raise LoweringError("\n".join(subject.faults))

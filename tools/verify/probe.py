@@ -13,7 +13,7 @@ from lowering.text.tokenizer import load_tokenizer
 
 _SEEDED_TOKENS, _MOST_TEXT_TOKENS, _STEPS = 192, 2048, 32
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model"}
-_PASSAGE = """\
+PASSAGE = """\
 The ferry left the harbour at ten past six, as it had every morning for thirty-one years. Marta, \
 who kept the timetable, wrote down the wind, the tide and the number of passengers: 47 on Monday, \
 52 on Tuesday, and only 9 on the day of the storm. "Why count them at all?" her nephew asked. \
@@ -37,6 +37,10 @@ class Probe:
     """The prompt starts with this many tokens of text, and goes on with seeded ids."""
     steps: int
     """How many cached steps follow it."""
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _TOKENIZER_FILES)
 
 
 def tokens_past(window: int) -> int:
@@ -63,9 +67,9 @@ def choose_probe(folder: Path, spec: Spec, text: Path | None, tokens: int | None
 
 
 def _text_ids(folder: Path, text: Path | None) -> list[int]:
-    if text is None and not any((folder / name).exists() for name in _TOKENIZER_FILES):
+    if text is None and not has_tokenizer(folder):
         return []
-    ids = load_tokenizer(folder).encode(_PASSAGE if text is None else read_text(text))
+    ids = load_tokenizer(folder).encode(PASSAGE if text is None else read_text(text))
     if text is not None and len(ids) < 2:
         raise LoweringError(f"{text}: a perplexity needs two tokens or more, not {len(ids)}")
     return ids

@@ -87,8 +87,10 @@ class Quality(BaseModel, frozen=True):
 
 class Report(BaseModel, frozen=True):
     faults: list[Fault]
-    notes: list[str]
-    """What the manifest says, where it disagrees with the source."""
+    notes: list[str] = []
+    """Differences that fail nothing."""
+    damaged_files: list[str] = []
+    """How the graph and the weights differ from what was written."""
     weights: list[Check] = []
     arithmetic: list[Check] = []
     coverage: Coverage | None = None

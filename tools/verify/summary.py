@@ -19,6 +19,8 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
             yield label, _checks(checks)
     if report.quality:
         yield from _quality(report.quality)
+    told = {fault.message for fault in report.faults}
+    yield from (("damaged", damage) for damage in report.damaged_files if damage not in told)
     yield from (("note", note) for note in report.notes)
     faults = sorted(report.faults, key=lambda fault: fault.place != report.first_wrong)
     yield from (("fault", fault.message) for fault in faults[:_MOST_FAULTS_SHOWN])

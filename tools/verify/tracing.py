@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from lowering.manifest import MODEL_FILE
+from lowering.manifest import MODEL_FILE, WEIGHTS_FILE, read_manifest
 from lowering.passes.errors import LoweringError
 from lowering.runtime.engine import Engine, load_engine, provider_list, reporting, session_options
 from lowering.runtime.sequence import Sequence
@@ -42,12 +42,14 @@ def run_export(
             return Fault(message=f"the export has no value named {name}", place=place)
         _add_output(model.graph, values[name])
 
-    engine = load_engine(folder, provider, threads, kernels=True)
+    engine = load_engine(folder, read_manifest(folder), provider, threads, kernels=True)
     greedy, stopped = _generate(engine, probe, shelf)
-    options, providers = _options(engine), provider_list(engine.provider)
+    # Given a folder, onnxruntime refuses links that lead out of it, as the hub cache's do.
+    weights = (folder / WEIGHTS_FILE).resolve()
+    options, providers = _options(engine, weights.parent), provider_list(engine.provider)
     engine = replace(engine, inference=None)  # only one copy of the model is loaded at a time
     with reporting(folder / MODEL_FILE):
-        content = ir.to_proto(model).SerializeToString()
+        content = _serialized(model, weights.name)
         recorder = _Recorder(content, options, providers, enable_fallback=False)
     recorder.latest = dict.fromkeys(wanted, np.zeros(0, np.float32))
 
@@ -88,7 +90,16 @@ def _generate(engine: Engine, probe: Probe, shelf: Shelf) -> tuple[list[int], Fa
     return greedy, None
 
 
-def _options(engine: Engine) -> onnxruntime.SessionOptions:
+def _serialized(model: ir.Model, weights_file: str) -> bytes:
+    proto = ir.to_proto(model)
+    for tensor in proto.graph.initializer:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = weights_file
+    return proto.SerializeToString()
+
+
+def _options(engine: Engine, weights_folder: Path) -> onnxruntime.SessionOptions:
     """The engine's own, for a graph that is loaded from memory."""
     # The options that a session gives back have lost our kernels.
     used = engine.inference.get_session_options()
@@ -96,7 +107,7 @@ def _options(engine: Engine) -> onnxruntime.SessionOptions:
     options.intra_op_num_threads = used.intra_op_num_threads
     options.log_severity_level = used.log_severity_level
     options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(engine.folder)
+        "session.model_external_initializers_file_folder_path", str(weights_folder)
     )
     return options
 

@@ -11,15 +11,19 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from lowering.manifest import MODEL_FILE, read_manifest
+from lowering.integrity import missing_files
+from lowering.machine import thread_count
+from lowering.manifest import MODEL_FILE, Manifest, read_manifest
 from lowering.opening import open_source, source_weights
-from lowering.passes.weights import FLOAT16, FLOAT32
-from lowering.runtime.engine import thread_count
+from lowering.passes.errors import refuse
+from lowering.passes.weights import FLOAT16, FLOAT32, Weight
+from lowering.paths import user_path
 from lowering.spec import Spec, is_matrix
 from lowering.targets import TARGETS, Target
 from lowering.text.files import reading
 from lowering.tools.verify.claims import manifest_faults, manifest_notes
 from lowering.tools.verify.comparison import LOGIT_ROWS, Comparison
+from lowering.tools.verify.files import changed_side_files, damaged_model_files
 from lowering.tools.verify.probe import Probe, choose_probe
 from lowering.tools.verify.quality import measure_quality
 from lowering.tools.verify.reference import Reference, runs
@@ -27,6 +31,7 @@ from lowering.tools.verify.report import Check, Coverage, Fault, Place, Report, 
 from lowering.tools.verify.rounding import Floats, Rounding
 from lowering.tools.verify.shelf import Shelf
 from lowering.tools.verify.stored import Stored, stored_weights
+from lowering.tools.verify.text import compare_text
 from lowering.tools.verify.tracing import LOGITS, run_export
 from lowering.tools.verify.weight_errors import check_weight, shape_faults
 
@@ -48,17 +53,55 @@ def verify(
     progress: Progress = lambda doing: None,
 ) -> Report:
     """A wrong export gives a report with faults. Unusable input raises a LoweringError."""
-    folder = Path(folder)
+    folder = user_path(folder)
     manifest = read_manifest(folder)
+    refuse(folder, missing_files(folder, manifest))
     opened, spec = open_source(source, revision=revision)
     weights = source_weights(opened, spec, random_weights)
-    notes = list(manifest_notes(manifest, spec, weights))
     with reading(folder / MODEL_FILE):
         model = ir.load(folder / MODEL_FILE)
+    progress("Checking the files")
+    damaged = list(damaged_model_files(folder, manifest, model.graph))
+    findings = [
+        *manifest_notes(manifest, spec, weights),
+        *changed_side_files(folder, manifest),
+        *compare_text(folder, manifest, opened.text()),
+    ]
+    probe = choose_probe(folder, spec, text and user_path(text), tokens)
+    try:
+        report = _check_numbers(
+            folder, manifest, model, spec, weights, probe, provider, threads, progress
+        )
+    except Exception:
+        # In damaged files, numbers only show where the damage is, and they can fail in any way.
+        if not damaged:
+            raise
+        report = Report(faults=[])
+    faults = [*report.faults, *(one for one in findings if isinstance(one, Fault))]
+    return report.model_copy(
+        update={
+            "faults": faults or [Fault(message=message) for message in damaged],
+            "notes": [one for one in findings if isinstance(one, str)],
+            "damaged_files": damaged,
+        }
+    )
+
+
+def _check_numbers(
+    folder: Path,
+    manifest: Manifest,
+    model: ir.Model,
+    spec: Spec,
+    weights: Mapping[str, Weight],
+    probe: Probe,
+    provider: str | None,
+    threads: int | None,
+    progress: Progress,
+) -> Report:
+    with reading(folder / MODEL_FILE):
         stored = stored_weights(folder, model.graph, spec.weight_shapes())
     if faults := list(shape_faults(weights, stored)):
-        return Report(faults=faults, notes=notes)
-    probe = choose_probe(folder, spec, text, tokens)
+        return Report(faults=faults)
 
     with Shelf() as shelf, threadpool_limits(thread_count(threads)):
         progress("Running the export")
@@ -69,7 +112,7 @@ def verify(
             weight_checks.append(check_weight(name, weight, stored[name], manifest.precision))
         faults = [*_faults(weight_checks), *manifest_faults(manifest, spec)]
         if isinstance(greedy, Fault):
-            return Report(faults=[*faults, greedy], notes=notes, weights=weight_checks)
+            return Report(faults=[*faults, greedy], weights=weight_checks)
 
         ids = probe.prompt + greedy[:-1]
         decoded = Reference(spec, {name: held.weight for name, held in stored.items()})
@@ -79,7 +122,6 @@ def verify(
         logits = _paired_logits(Reference(spec, weights), ids, shelf, progress)
         return Report(
             faults=faults + _faults(arithmetic),
-            notes=notes,
             weights=weight_checks,
             arithmetic=arithmetic,
             coverage=coverage,

@@ -6,6 +6,7 @@ from lowering.passes.errors import LoweringError
 from lowering.tools.viewer.architecture import architecture
 from lowering.tools.viewer.figure import Figure
 from lowering.tools.viewer.graph_files import dot, graphml
+from lowering.tools.viewer.output_file import write_signed
 from lowering.tools.viewer.sheets import sheets
 from lowering.tools.viewer.subject import Subject
 from lowering.tools.viewer.summary import facts
@@ -25,13 +26,9 @@ def check_format(out: Path, block: int | None) -> None:
         raise LoweringError(f"--block is for {' and '.join(_PICTURES)}; {out} holds every block")
 
 
-def write_view(subject: Subject, out: Path, block: int | None = None) -> None:
+def write_view(subject: Subject, out: Path, block: int | None = None, force: bool = False) -> None:
     """A picture shows the architecture, or `block` as the last step has it."""
-    text = _render(subject, out.suffix.lower(), block)
-    try:
-        out.write_text(text, "utf-8")
-    except OSError as error:
-        raise LoweringError(f"{out}: {error.strerror}") from None
+    write_signed(out, _render(subject, out.suffix.lower(), block), force)
 
 
 def _render(subject: Subject, suffix: str, block: int | None) -> str:

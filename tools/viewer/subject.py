@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import onnx
 import onnx_ir as ir
@@ -12,15 +11,18 @@ from google.protobuf.message import DecodeError
 
 from lowering import readers
 from lowering.builder import build_graph
+from lowering.integrity import missing_files
 from lowering.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest
 from lowering.opening import source_weights
-from lowering.passes.choices import Precision, check_choice
-from lowering.passes.errors import LoweringError
+from lowering.passes.choices import Precision
+from lowering.passes.errors import LoweringError, refuse
 from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Weight
+from lowering.paths import user_path
 from lowering.pipeline import stages
 from lowering.source import Config
 from lowering.spec import Spec
 from lowering.targets import TARGETS, TargetName
+from lowering.text.files import reading
 from lowering.tools.viewer.snapshot import Step, snapshot
 from lowering.tools.viewer.stand_ins import blank_weights, nearest_spec
 from lowering.validation import validated_spec
@@ -45,13 +47,16 @@ def open_subject(
     precision: Precision | None = None,
     revision: str | None = None,
 ) -> Subject:
-    if not (Path(source) / MANIFEST_FILE).is_file():
+    folder = user_path(source)
+    with reading(source):
+        is_export = (folder / MANIFEST_FILE).is_file()
+    if not is_export:
         return _checkpoint(source, target or "cpu", precision or "keep", revision)
     if revision is not None:
         raise LoweringError(f"{source} is an export, and revision ({revision!r}) is for the hub")
     if target or precision:
         raise LoweringError(f"{source} is an export, so it has its target and precision already")
-    return _export(Path(source))
+    return _export(folder)
 
 
 def _checkpoint(
@@ -89,10 +94,11 @@ def _checkpoint(
 
 def _export(folder: Path) -> Subject:
     manifest = read_manifest(folder)
-    check_choice(f"{folder / MANIFEST_FILE}: precision", manifest.precision, Precision)
-    precision, target = cast(Precision, manifest.precision), manifest.target
+    refuse(folder, missing_files(folder, manifest))
+    precision, target = manifest.precision, manifest.target
     spec = validated_spec(Config(str(folder / MANIFEST_FILE), vars(manifest.spec)))
-    written = snapshot(_read_model(folder / MODEL_FILE), MODEL_FILE, "The export's own graph.")
+    with reading(folder / MODEL_FILE):
+        written = snapshot(_read_model(folder / MODEL_FILE), MODEL_FILE, "The export's own graph.")
 
     # The source's type is not recorded. Where it was kept, the file's matrices still have it.
     stored = {weight.dtype for node in written.nodes for weight in node.weights}

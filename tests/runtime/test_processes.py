@@ -1,0 +1,54 @@
+"""What our runtime does to the process that it is in, and to that process's children."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from models import LOOPED
+
+FORKING = """
+import os, sys, numpy as np, lowering
+folder, threads = sys.argv[1], int(sys.argv[2])
+session = lowering.Session(folder, threads=threads)
+trainer = lowering.Trainer(session.spec, random_weights=0, threads=threads)
+sequence, wanted = session.sequence(), session.logits([range(60)])[0]
+sequence.feed(range(40))
+loss = trainer.gradients([[1, 2]], [[2, 3]])[0]
+for uses in (True, False):
+    if not (child := os.fork()):
+        if uses:
+            np.testing.assert_allclose(sequence.feed([40]), wanted[40], atol=1e-4)
+            np.testing.assert_allclose(session.logits([range(60)])[0], wanted, atol=1e-4)
+            assert trainer.step([[1, 2]], [[2, 3]]) == loss
+        del session, sequence, trainer
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+np.testing.assert_allclose(sequence.feed([40]), wanted[40], atol=1e-4)
+"""
+
+
+def python(script, *arguments, **variables):
+    """Run a script in a process group of its own, so that one that hangs leaves nothing behind."""
+    unset = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    command = ["timeout", "60", sys.executable, "-c", script, *map(str, arguments)]
+    result = subprocess.run(command, env=unset | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_forked_worker_uses_its_parent_s_session_and_trainer_and_exits(exported, threads):
+    python(FORKING, exported(LOOPED), threads)
+
+
+def test_onnxruntime_s_telemetry_stores_nothing(exported, tmp_path):
+    script = "import sys, lowering; lowering.Session(sys.argv[1]).logits([[1]])"
+    python(script, exported(LOOPED), HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_user_s_own_choice_on_telemetry_stands():
+    script = "import os, lowering; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert python(script) == "1\n"
+    assert python(script, ORT_DISABLE_TELEMETRY="0") == "0\n"

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+
+import lowering
+from lowering.tools.verify.verification import verify
+
+
+def swap_ids(document, first, second):
+    ids = document["model"]["vocab"]
+    ids[first], ids[second] = ids[second], ids[first]
+    return document
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "words"),
+    [
+        ("tokenizer.json", lambda t: json.dumps(swap_ids(json.loads(t), "e", "t")), "other ids"),
+        ("tokenizer.json", lambda t: json.dumps(swap_ids(json.loads(t), "|", "~")), "id 92"),
+        ("chat_template.jinja", lambda t: t.replace("<assistant>", "<bot>"), "chat template"),
+        ("lowering.json", lambda t: json.dumps(json.loads(t) | {"end_tokens": [3]}), "end tokens"),
+    ],
+)
+def test_text_that_is_not_the_source_s_fails(talker, tmp_path, name, edit, words):
+    source = talker(end_tokens=[5])
+    path = lowering.export(source, tmp_path / "out") / name
+    path.write_text(edit(path.read_text()))
+    (fault,) = verify(path.parent, source, tokens=4, threads=1).faults
+    assert words in fault.message
+
+
+def test_files_that_are_saved_another_way_or_that_the_source_lacks_get_notes(talker, tmp_path):
+    source = talker()
+    template = (source / "chat_template.jinja").rename(tmp_path / "template")
+    out = lowering.export(source, tmp_path / "out")
+    template.rename(out / "chat_template.jinja")
+    (out / "tokenizer.json").write_text((out / "tokenizer.json").read_text() + "\n")
+    report = verify(out, source, tokens=4, threads=1)
+    assert report.passed
+    assert report.notes == [
+        "tokenizer.json has changed since the export was made",
+        "the export's chat template was not checked, as the source has none",
+    ]
