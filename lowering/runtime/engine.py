@@ -20,6 +20,7 @@ from lowering.passes.errors import LoweringError, refuse
 from lowering.runtime import cuda
 from lowering.runtime.forking import fork_safe
 from lowering.targets import CUDA_OPTIONS, TARGETS, Provider, Target
+from lowering.text.tokenizer import require_unicode
 
 _ERRORS_ONLY, _SILENT = 3, 4
 # Each status has a class of its own. A message that quotes a damaged name fails to decode.
@@ -88,6 +89,7 @@ def load_engine(
     if not (kernels or target.only_stock_ops):
         _check_unpacking_fits(folder, manifest)
     path = folder.absolute() / MODEL_FILE  # a forked worker may have moved to another folder
+    require_unicode(str(path), f"{folder}: onnxruntime cannot open it, as its path")
 
     def load() -> onnxruntime.InferenceSession:
         with reporting(folder / MODEL_FILE):

@@ -1,6 +1,7 @@
 """The commands' standard streams, which may be closed, full, or in a narrow encoding."""
 
 import io
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -20,11 +21,17 @@ def tell(message: object) -> None:
 @contextmanager
 def guarded_streams() -> Iterator[None]:
     """Make every write safe, those of the libraries that print help and progress included."""
+    logging.lastResort = _Teller(logging.WARNING)  # libraries' warnings may quote a file's names
     with (
         redirect_stdout(_Guarded(sys.stdout, essential=True)),
         redirect_stderr(_Guarded(sys.stderr, essential=False)),
     ):
         yield
+
+
+class _Teller(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(f"warning: {record.getMessage()}")
 
 
 class _Guarded:

@@ -35,7 +35,8 @@ class _Table(dict[_Item, int], Generic[_Item]):
 
 def page(subject: Subject) -> str:
     template: jinja2.Template = jinja2.Template(page_file("page.html"), autoescape=True)
-    data = json.dumps(_data(subject), separators=(",", ":"))
+    # In a damaged graph, a name that is not UTF-8 is bytes.
+    data = json.dumps(_data(subject), separators=(",", ":"), default=repr)
     return template.render(
         title=printable(subject.title),
         faults=list(map(printable, subject.faults)),
