@@ -72,7 +72,8 @@ def exporting(models: Models, rounds: int) -> dict[str, Rates]:
 
 def _watch(command: Sequence[str | Path]) -> Rates:
     start, private = perf_counter(), 0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    nothing = subprocess.DEVNULL
+    process = psutil.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing)
     while process.poll() is None:
         memory = process.memory_info()
         private = max(private, memory.rss - getattr(memory, "shared", 0))
