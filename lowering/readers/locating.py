@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowering.passes.errors import LoweringError
+from lowering.paths import user_path
 from lowering.readers.folder import Folder
 from lowering.readers.hub import HUB_NAME, open_snapshot
 from lowering.text.files import reading
@@ -21,8 +22,7 @@ class Location:
 
 def locate(source: str | os.PathLike[str], revision: str | None) -> Location:
     """Only a string can name a model on the hub, and only there does `revision` count."""
-    # Unlike Path's method, this leaves alone a name like ~draft that is no user's.
-    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    path = user_path(source)
     with reading(path):
         if path.is_dir():
             return Location(Folder(str(path), path))

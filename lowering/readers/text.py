@@ -1,5 +1,6 @@
 """Fetch and collect the tokenizer, chat template and end tokens that lie in a folder."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,16 +8,19 @@ from tempfile import TemporaryDirectory
 from lowering.passes.errors import LoweringError
 from lowering.readers.folder import Folder
 from lowering.source import TextFiles
-from lowering.text.collect import TEXT_FILES, collect_text_files
+from lowering.text.collect import COMPANION_FILES, TEXT_FILES, collect_text_files
+from lowering.text.files import Document
+from lowering.text.generation_config import GENERATION_FILE
+from lowering.text.settings import SETTINGS_FILE
+from lowering.text.template_files import TEMPLATE_FILE
 from lowering.text.tokenizer import VOCABULARY_FILES
 
-_SETTINGS = "tokenizer_config.json"
-_TEMPLATE, _OLD_TEMPLATE = "chat_template.jinja", "chat_template.json"
-_CONFIG, _GENERATION = "config.json", "generation_config.json"
+_CONFIG = "config.json"
+_OLD_TEMPLATE = "chat_template.json"
 
 # Files that a key of tokenizer_config.json can stand in for.
 _STAND_INS = {
-    _TEMPLATE: "chat_template",
+    TEMPLATE_FILE: "chat_template",
     "special_tokens_map.json": "eos_token",
     "added_tokens.json": "added_tokens_decoder",
 }
@@ -30,11 +34,11 @@ def read_text(folder: Folder) -> TextFiles:
 def read_adapted_text(adapter: Folder, base: Folder) -> TextFiles:
     """Take the tokenizer that the adapter was saved with, and the rest from its base."""
     _prepare(adapter, is_adapter=True)
-    homes = {file: adapter for file in TEXT_FILES if adapter.holds(file)}
-    inherited = [_CONFIG, _GENERATION]
+    homes = {file: adapter for file in TEXT_FILES if os.path.lexists(adapter.path / file)}
+    inherited = [_CONFIG, GENERATION_FILE]
     if homes.keys().isdisjoint(VOCABULARY_FILES):
         _prepare(base)
-        inherited += VOCABULARY_FILES if _SETTINGS in homes else TEXT_FILES
+        inherited += VOCABULARY_FILES if SETTINGS_FILE in homes else TEXT_FILES
     else:
         base.fetch(inherited)
         base.watch(inherited)
@@ -45,6 +49,7 @@ def _collect(homes: Mapping[str, Folder]) -> TextFiles:
     """Collect files from several folders, through a folder of links to them."""
     with TemporaryDirectory() as links:
         for file, folder in homes.items():
+            Path(links, file).parent.mkdir(exist_ok=True)
             Path(links, file).parent.mkdir(exist_ok=True)
             Path(links, file).symlink_to((folder.path / file).absolute())
         try:
@@ -57,16 +62,23 @@ def _collect(homes: Mapping[str, Folder]) -> TextFiles:
 
 
 def _prepare(folder: Folder, is_adapter: bool = False) -> None:
+    """Watch a folder's text files on disk, or download those on the hub that will be read."""
     folder.watch([_CONFIG, *TEXT_FILES])
     if not folder.remote:
         return
-    files = [file for file in TEXT_FILES if file not in VOCABULARY_FILES and folder.offers(file)]
+    files = [file for file in COMPANION_FILES if file != _OLD_TEMPLATE and folder.offers(file)]
     files += [file for file in VOCABULARY_FILES if folder.offers(file)][:1]
-    if _TEMPLATE in files and _OLD_TEMPLATE in files:
-        files.remove(_OLD_TEMPLATE)
     if folder.remote.files is None:
         files += _usual_files(folder, is_adapter)
     folder.fetch(dict.fromkeys(files))
+    if folder.offers(_OLD_TEMPLATE) and not (
+        folder.holds(TEMPLATE_FILE) or _settings(folder).get("chat_template")
+    ):
+        folder.fetch([_OLD_TEMPLATE])
+
+
+def _settings(folder: Folder) -> Document:
+    return folder.document(SETTINGS_FILE) if folder.holds(SETTINGS_FILE) else {}
 
 
 def _usual_files(folder: Folder, is_adapter: bool) -> list[str]:
@@ -74,15 +86,15 @@ def _usual_files(folder: Folder, is_adapter: bool) -> list[str]:
 
     Offline, a file that was never downloaded looks like one that the model does not have.
     """
-    files = [_SETTINGS] if is_adapter else [_SETTINGS, _GENERATION]
+    files = [SETTINGS_FILE] if is_adapter else [SETTINGS_FILE, GENERATION_FILE]
     if not any(map(folder.holds, VOCABULARY_FILES)):
-        if not folder.may_offer(_SETTINGS):
+        if not folder.may_offer(SETTINGS_FILE):
             return files
         files.append(VOCABULARY_FILES[0])
-    settings = folder.document(_SETTINGS) if folder.holds(_SETTINGS) else {}
+    settings = _settings(folder)
     covered = {file for file, key in _STAND_INS.items() if settings.get(key)}
     if folder.holds(_OLD_TEMPLATE):
-        covered.add(_TEMPLATE)
+        covered.add(TEMPLATE_FILE)
     if folder.holds("tokenizer.json"):
         covered.add("added_tokens.json")
     return files + [file for file in _STAND_INS if file not in covered]

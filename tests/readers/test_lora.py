@@ -148,6 +148,7 @@ def test_check_verify_and_the_trainer_take_an_adapter(trained, tmp_path, capsys)
         ({"trainable_token_indices": [1]}, "trainable_token_indices ([1]) is not supported"),
         ({"use_something_new": True}, "use_something_new (True) is not supported"),
         ({"lora_alpha": "many"}, "lora_alpha ('many')"),
+        ({"lora_alpha": None}, "lora_alpha (None)"),
         ({"r": 0}, "r (0)"),
         ({"rank_pattern": {"(": 2}}, "not a regular expression"),
         ({"base_model_name_or_path": None}, "base_model_name_or_path (None)"),
@@ -160,6 +161,11 @@ def test_check_verify_and_the_trainer_take_an_adapter(trained, tmp_path, capsys)
 )
 def test_what_cannot_be_merged_is_refused_by_name(adapter, changes, fault):
     assert fault in refusal(adapter(**changes))
+
+
+def test_notes_and_variants_that_are_off_change_nothing(adapter, trained):
+    folder = adapter(remarks="checked", use_something_new=False, new_config=None)
+    np.testing.assert_equal(arrays(folder), arrays(trained / "adapter"))
 
 
 def test_a_bias_that_the_base_has_no_place_for_is_refused(tmp_path):
@@ -199,6 +205,8 @@ def test_the_tokenizer_is_the_adapters_own_or_else_the_bases(adapter, trained, t
     write_tokenizer(base, {"a": 0, "b": 1})
     (base / "generation_config.json").write_text('{"eos_token_id": 2}')
     (base / "chat_template.jinja").write_text("the base's")
+    (base / "additional_chat_templates").mkdir()
+    (base / "additional_chat_templates/tool_use.jinja").write_text("for tools")
     folder = adapter(base_model_name_or_path=str(base))
     assert read(folder).text() == read(base).text()
 

@@ -77,6 +77,7 @@ def verify(
         if not damaged:
             raise
         report = Report(faults=[])
+    opened.close()
     faults = [*report.faults, *(one for one in findings if isinstance(one, Fault))]
     return report.model_copy(
         update={

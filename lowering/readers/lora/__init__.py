@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from lowering.passes.errors import LoweringError
+from lowering.paths import user_path
 from lowering.readers.checkpoint import read_tensors
 from lowering.readers.folder import Folder
 from lowering.readers.hugging_face import HUGGING_FACE
@@ -15,6 +15,7 @@ from lowering.readers.shards import offers_weights
 from lowering.readers.text import read_adapted_text
 from lowering.source import Source, Tensors
 from lowering.spec import Spec
+from lowering.text.files import reading
 
 _PICKLED_FILE = "adapter_model.bin"
 
@@ -61,15 +62,17 @@ def _is_whole(folder: Folder) -> bool:
 
 def _base(folder: Folder, settings: Settings) -> Folder:
     name = settings.base_model_name_or_path
+    field = f"{folder.origin(CONFIG_FILE)}: base_model_name_or_path ({name!r})"
     if _is_whole(folder):
         # transformers puts the adapter on these weights, and PEFT on those that its config names.
-        if name != folder.name and Path(name).resolve() != folder.path.resolve():
+        with reading(field):
+            is_own_base = name == folder.name or user_path(name).resolve() == folder.path.resolve()
+        if not is_own_base:
             raise LoweringError(
                 f"{folder.name}: holds both a whole model and {WEIGHTS_FILE}; remove that file "
                 "if it is merged already, or else move the adapter to a folder of its own"
             )
         return folder
-    field = f"{folder.origin(CONFIG_FILE)}: base_model_name_or_path ({name!r})"
     try:
         location = locate(name, settings.revision)
     except LoweringError as error:

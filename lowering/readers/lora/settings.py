@@ -14,6 +14,8 @@ from lowering.text.files import Document
 
 _Value = TypeVar("_Value")
 
+_NUMBERS = ("r", "lora_alpha")
+
 # Keys that bear only on training, or whose effect shows in the tensors that were saved.
 _HARMLESS_KEYS = {
     "auto_mapping",
@@ -25,9 +27,7 @@ _HARMLESS_KEYS = {
     "loftq_config",
     "lora_bias",
     "lora_dropout",
-    "megatron_core",
     "merge_weights",
-    "peft_version",
     "qalora_group_size",
     "runtime_config",
 }
@@ -101,8 +101,10 @@ class Settings(BaseModel, frozen=True):
 
 def read_settings(origin: str, document: Document) -> Settings:
     refuse(origin, _other_variants(document))
+    # A null stands for the default, but a rank or an alpha that is guessed gives another model.
+    given = {key: one for key, one in document.items() if one is not None or key in _NUMBERS}
     try:
-        return Settings.model_validate({k: v for k, v in document.items() if v is not None})
+        return Settings.model_validate(given)
     except ValidationError as error:
         details = {detail["loc"][0]: detail["msg"] for detail in error.errors()}
         refuse(
@@ -120,7 +122,8 @@ def _other_variants(document: Document) -> Iterator[str]:
     if document.get("peft_type") == "LORA":
         known = {*_HARMLESS_KEYS, *_VARIANTS, *Settings.model_fields}
         for key, value in document.items():
-            if value and key not in known and not key.startswith("_"):
+            is_note = isinstance(value, str) or key.startswith("_")
+            if value and key not in known and not is_note:
                 yield f"{key} ({reprlib.repr(value)}) is not supported; have PEFT merge the adapter"
 
 
