@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from lowering.manifest import Manifest
 from lowering.passes.errors import LoweringError
-from lowering.readers.gguf.text import _END_TOKENS as END_SPELLINGS
+from lowering.readers.gguf.end_tokens import END_SPELLINGS
 from lowering.source import TextFiles
 from lowering.text.chat import ChatTemplate, load_chat_template
 from lowering.text.collect import TEXT_FILES

@@ -16,6 +16,9 @@ _PADDING = ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]")
 _REPOSITORY = ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>")
 _SEPARATOR = ("<|file_sep|>", "<|plamo:file_separator|>")
 
+END_SPELLINGS = {*_ENDINGS, *_PADDING, *_REPOSITORY, *_SEPARATOR}
+"""Every spelling that can make a token an end."""
+
 # Beside all the tokens of one of these sets, a spelling is no end.
 _EXCEPTIONS = {
     "<|end|>": [  # it closes one message of several in a turn
