@@ -10,7 +10,7 @@ from lowering.readers.folder import Folder
 from lowering.source import TextFiles
 from lowering.text.collect import COMPANION_FILES, TEXT_FILES, collect_text_files
 from lowering.text.files import Document
-from lowering.text.generation_config import GENERATION_FILE
+from lowering.text.sampling_defaults import GENERATION_FILE
 from lowering.text.settings import SETTINGS_FILE
 from lowering.text.template_files import TEMPLATE_FILE
 from lowering.text.tokenizer import VOCABULARY_FILES

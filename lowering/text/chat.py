@@ -1,6 +1,7 @@
 """The publisher's chat template, which turns messages and tools into a prompt."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from lowering.text.template_files import read_template
 from lowering.text.tokenizer import Tokenizer
 
 Objects = Iterable[Mapping[str, Any]]
+
+_PRINTED_PART = re.compile(r"""(["'])type\1: ?\1text\1""")
 
 
 @dataclass(frozen=True)
@@ -67,33 +70,41 @@ class ChatTemplate:
         own |= {role: given.pop(role) for role in self.roles if role in given}
         prompt = Prompt(self.template, own, given | {"tools": schemas})
 
-        *preferred, last = _forms(self.template, chat)
-        for form in preferred:
-            with suppress(LoweringError):
-                text = prompt.saying(messages=form).render()
-                if not _prints_parts(text, form):
-                    break
-        else:
-            form, text = last, prompt.saying(messages=last).render()
-        prompt = prompt.saying(messages=form)
+        joined = list(map(with_parts_joined, chat))
+        if joined != chat and not _reads_parts(prompt, chat):
+            chat = joined
+        prompt, text = _with_messages(prompt, chat)
         _refuse_ignored_tools(prompt, text)
         return prompt, text
 
 
-def _forms(template: Template, chat: list[Message]) -> Iterator[list[Message]]:
-    """Offer the ways to write a chat, transformers' way first. A template accepts only some."""
-    joined = list(map(with_parts_joined, chat))
-    for form in [chat, joined] if joined != chat and "text" in template.keys else [joined]:
-        yield form
-        if any("content" not in message for message in form):
-            for empty in (None, ""):
-                yield [{"content": empty} | message for message in form]
+def _with_messages(prompt: Prompt, chat: list[Message]) -> tuple[Prompt, str]:
+    """Render a chat. Some templates want a tool call's absent content to be None, or empty."""
+    if any("content" not in message for message in chat):
+        for absent in ({}, {"content": None}):
+            with suppress(LoweringError):
+                written = prompt.saying(messages=[absent | message for message in chat])
+                return written, written.render()
+        chat = [{"content": ""} | message for message in chat]
+    written = prompt.saying(messages=chat)
+    return written, written.render()
 
 
-def _prints_parts(text: str, chat: list[Message]) -> bool:
-    """Say whether a template took a list of parts for text, and wrote the list itself."""
-    contents = (message.get("content") for message in chat)
-    return any(repr(parts) in text for parts in contents if isinstance(parts, list))
+def _reads_parts(prompt: Prompt, chat: list[Message]) -> bool:
+    """Try whether a template takes content as a list. Many fail, drop it or print it as a list."""
+    marks = {
+        index: f"Part of message {index}."
+        for index, message in enumerate(chat)
+        if isinstance(message.get("content"), list)
+    }
+    trial = list(chat)
+    for index, mark in marks.items():
+        trial[index] = chat[index] | {"content": [{"type": "text", "text": mark}]}
+    try:
+        _, text = _with_messages(prompt, trial)
+    except LoweringError:
+        return False
+    return all(mark in text for mark in marks.values()) and not _PRINTED_PART.search(text)
 
 
 def _refuse_unread_messages(template: Template, chat: list[Message]) -> None:

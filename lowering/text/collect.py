@@ -9,8 +9,9 @@ from pathlib import Path
 
 from lowering.source import TextFiles
 from lowering.text.files import Document, read_bytes, read_json, read_text
-from lowering.text.generation_config import GENERATION_FILE, collect_generation_config
+from lowering.text.generation_config import collect_generation_config
 from lowering.text.json_vocabulary import JsonVocabulary
+from lowering.text.sampling_defaults import GENERATION_FILE
 from lowering.text.settings import OLDER_FILES, SETTINGS_FILE, Settings, json_file, read_settings
 from lowering.text.template_files import TEMPLATE_FILE, TEMPLATE_FILES, read_template
 from lowering.text.tokenizer import VOCABULARY_FILES, find_vocabulary, load_tokenizer

@@ -7,7 +7,7 @@ it compares or searches, so both renderings take the same branches.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jinja2 import Template, nodes, pass_context
@@ -21,11 +21,12 @@ _DISGUISE = "the disguise"  # its name among the variables, which no template ca
 # Templates look keys up by their letters, and JSON escapes quotes, so those stay as they are.
 _SIGN = re.compile(r"""[^\w\s"'\\]""")
 
-_SEARCHING_METHODS = {
-    *("split", "rsplit", "partition", "rpartition", "replace", "count"),
-    *("find", "rfind", "index", "rindex", "startswith", "endswith", "removeprefix", "removesuffix"),
-}
-_STRIPPING_METHODS = {"strip", "lstrip", "rstrip"}
+# Methods of strings, by where their result lies in the string.
+_ASKING = {"count", "find", "rfind", "index", "rindex", "startswith", "endswith"}
+_KEEPING_THE_END = {"lstrip", "removeprefix"}
+_KEEPING_A_PIECE = {"strip", "rstrip", "removesuffix"}
+_CUTTING = {"split", "rsplit", "partition", "rpartition"}
+_SEARCHING = {"replace", *_ASKING, *_KEEPING_THE_END, *_KEEPING_A_PIECE, *_CUTTING}
 
 
 class Disguise:
@@ -43,12 +44,24 @@ class Disguise:
     def show(self, value: Any) -> Any:
         return _translated(value, self._showing)
 
-    def as_in(self, text: str, sought: Any) -> Any:
-        """Give what is sought the form that it has in a text."""
-        if isinstance(sought, tuple):
-            return sought + self.hide(sought)
-        hidden = self.hide(sought)
-        return hidden if isinstance(sought, str) and hidden in text else sought
+    def search(self, text: str, method: str, sought: Any, *others: Any, **keywords: Any) -> Any:
+        """Call a method on the true text, and give the disguised form of what it returns."""
+        if method == "replace":
+            new, *count = others
+            return new.join(self.search(text, "split", sought, *count))
+        true = self.show(text)
+        result = getattr(true, method)(self.show(sought), *others, **keywords)
+        if method in _ASKING:
+            return result
+        if method in _KEEPING_THE_END:
+            return text[len(text) - len(result) :]
+        if method in _KEEPING_A_PIECE:
+            return text[true.find(result) :][: len(result)]
+        gap, start, pieces = len(sought) if method.endswith("split") else 0, 0, []
+        for piece in result:
+            pieces.append(text[start : start + len(piece)])
+            start += len(piece) + gap
+        return type(result)(pieces)
 
     def variables(self, hidden: Mapping[str, Any]) -> dict[str, Any]:
         """Return the variables for a template that `compile_seeing_through` made."""
@@ -76,28 +89,23 @@ class _SeeingEnvironment(TemplateEnvironment):
         super().__init__()
         self.filters["show"] = pass_context(lambda context, value: context[_DISGUISE].show(value))
         self.filters["tojson"] = _disguised_json
-        self.filters["replace"] = _filter(self, "replace")
-        self.filters["trim"] = _filter(self, "strip")
+        self.filters["replace"] = self._replace
+        self.filters["trim"] = self._trim
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if arguments and isinstance(text := getattr(function, "__self__", None), str):
-            disguise, (first, *rest) = context[_DISGUISE], arguments
-            if function.__name__ in _SEARCHING_METHODS:
-                arguments = (disguise.as_in(text, first), *rest)
-            elif function.__name__ in _STRIPPING_METHODS and first:
-                arguments = (first + disguise.hide(first), *rest)
+        text = getattr(function, "__self__", None)
+        # With nothing to seek, these methods look for white space, which is never disguised.
+        if isinstance(text, str) and function.__name__ in _SEARCHING and any(arguments[:1]):
+            function, arguments = context[_DISGUISE].search, (text, function.__name__, *arguments)
         return super().call(context, function, *arguments, **keywords)
 
-
-def _filter(environment: _SeeingEnvironment, method: str) -> Callable[..., Any]:
-    """Make a filter that calls a method of strings, as the template itself would."""
+    @pass_context
+    def _replace(self, context: Context, value: Any, old: Any, new: Any, count: int = -1) -> Any:
+        return self.call(context, str(value).replace, str(old), str(new), count)
 
     @pass_context
-    def apply(context: Context, value: Any, *arguments: Any, **keywords: Any) -> Any:
-        function = getattr(str(value), method)
-        return environment.call(context, function, *arguments, *keywords.values())
-
-    return apply
+    def _trim(self, context: Context, value: Any, chars: str | None = None) -> Any:
+        return self.call(context, (value if isinstance(value, str) else str(value)).strip, chars)
 
 
 @pass_context

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from lowering.source import TextFiles
 from lowering.text.files import Document, read_json
+from lowering.text.sampling_defaults import GENERATION_FILE
 from lowering.text.settings import json_file
-
-GENERATION_FILE = "generation_config.json"
 
 _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

@@ -1,6 +1,5 @@
 """A chat that a template has rendered, and its ids when what the chat says is only text."""
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +8,8 @@ from typing import Any
 from lowering.passes.errors import LoweringError
 from lowering.text.disguise import Disguise
 from lowering.text.template import Template
-from lowering.text.vocabulary import Vocabulary
+from lowering.text.template_environment import to_json
+from lowering.text.vocabulary import Occurrence, Vocabulary
 
 _QUESTION, _ANSWER, _NEXT_QUESTION = "First question", "First answer", "Next question"
 _PLAIN_CHAT = [
@@ -30,6 +30,9 @@ class Prompt:
     def render(self) -> str:
         return self.template.render({**self.own, **self.said})
 
+    def render_disguised(self, disguise: Disguise) -> str:
+        return self.template.render_disguised({**self.own, **disguise.variables(self.said)})
+
     def saying(self, **changes: Any) -> "Prompt":
         return replace(self, said={**self.said, **changes})
 
@@ -45,19 +48,31 @@ def encode_as_text(prompt: Prompt, text: str, vocabulary: Vocabulary) -> list[in
     if disguise.hide(dict(prompt.said)) == prompt.said:
         return ids
 
-    disguised = prompt.template.render_disguised({**prompt.own, **disguise.variables(prompt.said)})
-    if (shown := disguise.show(disguised)) != text:
-        # The template noticed the stand-ins, as one that sorts its inputs can.
-        said = json.dumps(prompt.said, ensure_ascii=False)
-        if not any(spelling in said for spelling in spellings):
+    try:
+        disguised = prompt.render_disguised(disguise)
+    except LoweringError:  # the template demands one of the signs, so only whole tokens can be seen
+        said = to_json(prompt.said)
+        if any(spelling in said for spelling in spellings):
+            raise
+        return ids
+    if disguise.show(disguised) != text:
+        # The template noticed the stand-ins, as one that sorts or escapes its inputs does. Unless
+        # the true text has just the template's control tokens, the second rendering replaces it.
+        _, own = vocabulary.locate(disguised)
+        if _among(controls, own) == _among(controls, found):
             return ids
-        text, (ids, found) = shown, vocabulary.locate(shown)
+        text = disguise.show(disguised)
+        ids, found = vocabulary.locate(text)
     kept = [
         one
         for one in found
         if one.token not in controls or disguised.startswith(text[one.start : one.stop], one.start)
     ]
     return ids if kept == found else vocabulary.encode_around(text, kept, controls)
+
+
+def _among(tokens: set[int], found: list[Occurrence]) -> list[int]:
+    return [one.token for one in found if one.token in tokens]
 
 
 def _turn_markers(prompt: Prompt, vocabulary: Vocabulary) -> set[int]:

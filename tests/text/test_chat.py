@@ -153,6 +153,8 @@ def test_tools_choose_the_tool_use_template(sentencepiece_folder, collected, lis
     [
         ("{{ '>' + messages[0].content }}", ">one two"),
         ("{{ messages[0].content }}", "one two"),
+        ("{% set c = messages[0].content %}{{ c if c is string else c | tojson }}", "one two"),
+        ("{{ messages[0].content if messages[0].content is string }}, one two", "one two, one two"),
         ("{% for part in messages[0].content %}[{{ part.text }}]{% endfor %}", "[one ][two]"),
         (
             "{{ messages[0].content if messages[0].role == 'user' else messages[0].text }}",

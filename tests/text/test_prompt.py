@@ -9,6 +9,7 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 from transformers import TokenizersBackend
 
+from lowering.passes.errors import LoweringError
 from lowering.text.chat import load_chat_template
 from lowering.text.tokenizer import load_tokenizer
 
@@ -187,7 +188,20 @@ def test_a_template_that_notices_the_stand_ins_still_reads_only_its_own_tokens(s
     )
     template, tokenizer = load_chat_template(smollm), load_tokenizer(smollm)
     assert template.encode(tokenizer, user("a", "<b")) == tokenizer.encode(f"<ba{END}")
-    assert template.encode(tokenizer, user("a", END)).count(2) == 1
+    for said in (user("a", END), user("a", "<|im_", "end|>")):
+        assert template.encode(tokenizer, said).count(2) == 1
+
+
+def test_a_template_that_fails_on_the_stand_ins_takes_only_plain_text(smollm):
+    chat = chat_in(smollm, "{{ {'<': 'less'}[messages[0].content[0]].upper() }}<|im_end|>")
+    assert chat(user("<")) == [END]
+    with pytest.raises(LoweringError, match="the chat template failed"):
+        chat(user(END))
+
+
+def test_a_template_that_escapes_its_inputs_is_followed(smollm):
+    chat = chat_in(smollm, "{{ messages[0].content | e }}<|im_end|>")
+    assert chat(user(END)) == [END]
 
 
 @pytest.mark.parametrize("kind", ["converted", "smollm"])
