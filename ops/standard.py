@@ -56,6 +56,13 @@ def _reduce_sum(node: ir.Node) -> Type:
     return Type(x.dtype, tuple(size for group in sizes for size in group))
 
 
+def _gather(node: ir.Node) -> Type:
+    x, channels = map(type_of, node.inputs)
+    picks_channels = node.attributes.get_int("axis") == len(x.shape) - 1
+    require(picks_channels and len(channels.shape) == 1, "a list of channels")
+    return x.with_width(channels.width)
+
+
 STANDARD_RULES: dict[str, Callable[[ir.Node], Type]] = {
     "Add": _broadcast,
     "Sub": _broadcast,
@@ -64,6 +71,7 @@ STANDARD_RULES: dict[str, Callable[[ir.Node], Type]] = {
         ir.DataType(node.attributes["to"].value), type_of(node.inputs[0]).shape
     ),
     "Sigmoid": lambda node: type_of(node.inputs[0]),
+    "Gather": _gather,
     "Reshape": _reshape,
     "ReduceSum": _reduce_sum,
 }

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from lowering.passes.editing import weight_of
 from lowering.passes.encode_weights import matrices
+from lowering.passes.separate_outliers import OUTLIER_COLUMNS
 from lowering.passes.weights import Weight
 
 # Some Qwen models add or multiply a few key channels by hundreds. Float16 would then keep little of
@@ -19,7 +20,8 @@ def choose_cache_type(graph: ir.Graph) -> ir.DataType:
     terms = {
         n: weight_of(value) for n, value in graph.initializers.items() if n.endswith(_KEY_TERMS)
     }
-    return cache_type(map(weight_of, matrices(graph)), terms)
+    whole = [m for m in matrices(graph) if not str(m.name).endswith(OUTLIER_COLUMNS)]
+    return cache_type(map(weight_of, whole), terms)
 
 
 def cache_type(stored_matrices: Iterable[Weight], weights: Mapping[str, Weight]) -> ir.DataType:

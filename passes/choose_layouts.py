@@ -10,8 +10,8 @@ from lowering.ops.quantized import Layout
 from lowering.ops.rowwise import RMS_NORM
 from lowering.passes.editing import weight_of
 from lowering.passes.quantize_groups import Floats
+from lowering.passes.sampled_columns import column_sizes
 
-_SAMPLED_ROWS = 16
 _TINY = 1e-5  # the scales of smaller weights would be a few steps of float16's smallest
 _MOST_UNEVEN = {4: 12, 5: 24, 8: 64}  # by bits; a column past this takes its neighbours' range
 
@@ -57,10 +57,7 @@ def _in_last_blocks(matrix: ir.Value) -> bool:
 
 def _unevenness(matrix: ir.Value) -> float:
     """How many times larger or smaller than a typical column any column that matters is."""
-    weight = weight_of(matrix).widened()
-    start = weight.shape[0] // 2  # an embedding's first rows are special tokens, often untrained
-    sample = weight.rows(start, min(start + _SAMPLED_ROWS, weight.shape[0]))
-    sizes = np.abs(sample).mean(axis=0, dtype=np.float64)
+    sizes = column_sizes(matrix)
     if not sizes.any():
         return 1
     typical = np.median(sizes[sizes > 0])

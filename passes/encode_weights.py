@@ -16,6 +16,7 @@ from lowering.passes.editing import nodes_of, set_tensor, weight_of
 from lowering.passes.errors import LoweringError
 from lowering.passes.quantize import quantize
 from lowering.passes.quantize_importance import Importance
+from lowering.passes.separate_outliers import separate_outliers
 from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Weight, WeightTensor, all_finite
 
 _TYPES = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
@@ -32,32 +33,34 @@ def encode_weights(
     model: ir.Model, precision: Precision, native: Collection[str], every_layout: bool
 ) -> None:
     """`keep` widens only a type that the target does not compute with."""
-    quantized = (
-        _quantized(model.graph, _BITS[precision], every_layout) if precision in _BITS else {}
-    )
-    for matrix in matrices(model.graph):
-        weight = weight_of(matrix)
-        if matrix in quantized:
-            weight = quantized[matrix]
+    graph = model.graph
+    layouts = _new_layouts(graph, _BITS[precision], every_layout) if precision in _BITS else {}
+    if precision not in _TYPES:
+        coded = [m for m in matrices(graph) if m in layouts or weight_of(m).quantization]
+        separate_outliers(graph, coded)
+    importance = Importance(graph) if layouts else None
+    for matrix in matrices(graph):
+        weight, name = weight_of(matrix), str(matrix.name)
+        if importance and matrix in layouts:
+            columns = partial(importance.of, name, weight.shape[1])
+            weight = quantize(weight, layouts[matrix], columns, name)
         elif precision in _TYPES:
-            weight = _converted(weight, precision, str(matrix.name))
+            weight = _converted(weight, precision, name)
         elif ("quantized" if weight.quantization else weight.dtype.name) not in native:
             weight = weight.widened()
         set_tensor(matrix, WeightTensor(weight))
 
 
-def _quantized(graph: ir.Graph, bits: Literal[4, 8], every_layout: bool) -> dict[ir.Value, Weight]:
-    """The matrices that a layout can hold. The others are left to `keep`."""
-    importance, results = Importance(graph), {}
+def _new_layouts(
+    graph: ir.Graph, bits: Literal[4, 8], every_layout: bool
+) -> dict[ir.Value, Layout]:
+    """For the matrices that a layout can hold in fewer bits. The others are left to `keep`."""
+    layouts = {}
     for matrix in matrices(graph):
-        weight, name = weight_of(matrix), str(matrix.name)
-        layout = choose_layout(matrix, bits, every_layout)
-        if weight.quantization and weight.quantization.layout.bits <= (layout or Layout(8)).bits:
-            results[matrix] = weight
-        elif layout:
-            columns = partial(importance.of, name, weight.shape[1])
-            results[matrix] = quantize(weight, layout, columns, name)
-    return results
+        layout, codes = choose_layout(matrix, bits, every_layout), weight_of(matrix).quantization
+        if layout and (codes is None or layout.bits < codes.layout.bits):
+            layouts[matrix] = layout
+    return layouts
 
 
 def _converted(weight: Weight, precision: Precision, name: str) -> Weight:

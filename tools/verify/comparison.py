@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 
 from lowering.tools.verify.arithmetic import FEWEST_FOR_MEDIAN, Errors, judge, measure
 from lowering.tools.verify.probe import Probe
+from lowering.tools.verify.products import judge_magnification
 from lowering.tools.verify.reference import Reference, runs
 from lowering.tools.verify.report import Check, Place
-from lowering.tools.verify.rounding import Rounding
+from lowering.tools.verify.rounding import Floats, Rounding
 from lowering.tools.verify.shelf import Shelf
 from lowering.tools.verify.tracing import EMBEDDED, LOGITS, TRIMMED_LOGITS
 from lowering.tools.verify.window_edge import Edge, check_edge
@@ -28,6 +29,8 @@ class Comparison:
     shelf: Shelf
     _latest: str = EMBEDDED
     _noises: list[NDArray[np.float64]] = field(default_factory=list)
+    _magnifications: dict[str, list[NDArray[np.float64]]] = field(default_factory=dict)
+    """For each matrix of the stage that is being judged, and each of its tokens."""
 
     def embedding(self, ids: list[int]) -> Check:
         exact, rounded = (twin.embed(ids) for twin in self._twins())
@@ -61,10 +64,19 @@ class Comparison:
         return judge("the trimmed run", None, errors, parts)
 
     def _twins(self) -> tuple[Reference, Reference]:
-        return self.decoded, replace(self.decoded, rounding=self.rounding)
+        exact = replace(self.decoded, watch=self._watch)
+        return exact, replace(self.decoded, rounding=self.rounding)
+
+    def _watch(self, matrix: str, x: Floats) -> None:
+        if product := self.decoded.products.get(matrix):
+            self._magnifications.setdefault(matrix, []).append(product.magnification(x))
 
     def _judge(self, subject: str, place: Place | None, errors: Errors) -> Check:
         self._noises.append(errors.noise)
         prompt = len(self.probe.prompt)
         parts = {"prompt token": slice(prompt), "cached step": slice(prompt, None)}
-        return judge(subject, place, errors, parts)
+        checks = [judge(subject, place, errors, parts)]
+        while self._magnifications:
+            matrix, pieces = self._magnifications.popitem()
+            checks.append(judge_magnification(matrix, place, np.concatenate(pieces)))
+        return max(checks, key=lambda check: check.share)

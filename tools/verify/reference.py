@@ -3,14 +3,15 @@
 Activations are [tokens, width]. A matrix is read a few rows at a time, and never kept.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from lowering.passes.weights import Weight
 from lowering.spec import Spec
+from lowering.tools.verify.products import Product
 from lowering.tools.verify.rotary import speeds_and_amplitude
 from lowering.tools.verify.rounding import Floats, Rounding
 
@@ -44,6 +45,10 @@ class Reference:
     spec: Spec
     weights: Mapping[str, Weight]
     rounding: Rounding = _EXACT
+    products: Mapping[str, Product] = field(default_factory=dict)
+    """For a quantized export: by the name of each matrix, how it is multiplied."""
+    watch: Callable[[str, Floats], None] = lambda matrix, x: None
+    """Is shown each product's input."""
 
     def embed(self, ids: list[int]) -> Floats:
         table = self.weights["token_embedding.weight"]
@@ -140,7 +145,11 @@ class Reference:
         return self._round(self._round(normed) * self._small(f"{name}.scale"))
 
     def _project(self, x: Floats, name: str) -> Floats:
-        x, matrix = self.rounding.product_input(x), self.weights[f"{name}.weight"]
+        self.watch(f"{name}.weight", x)
+        if product := self.products.get(f"{name}.weight"):
+            x, matrix = product.rounded(x, self.rounding), product.matrix
+        else:
+            x, matrix = self.rounding.product_input(x), self.weights[f"{name}.weight"]
         y = np.empty((len(x), matrix.shape[0]), np.float32)
         for run, rows in read_rows(matrix):
             y[:, run] = self._round(x @ rows.T)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,33 @@ from lowering.tools.verify.unpacking import from_nibbles, from_panels, from_quan
 
 
 @dataclass(frozen=True)
+class Outliers:
+    """The channels that a product takes apart from its matrix, and their columns."""
+
+    channels: NDArray[np.int64]
+    columns: Weight
+
+
+@dataclass(frozen=True)
 class Stored:
     weight: Weight
     code_bits: int | None = None
     """None for floats."""
     span: int = 1
     """How many neighbours along a row have codes that depend on one scale."""
+    outliers: Outliers | None = None
+
+    def multiplied(self) -> Weight:
+        """The matrix that products use. An embedding looks up `weight` itself."""
+        if (outliers := self.outliers) is None:
+            return self.weight
+
+        def rows(start: int, stop: int) -> NDArray[Any]:
+            values = self.weight.rows(start, stop).astype(FLOAT32)
+            values[:, outliers.channels] = outliers.columns.rows(start, stop)
+            return values
+
+        return Weight(self.weight.shape, FLOAT32, rows)
 
 
 def stored_weights(
@@ -32,17 +53,24 @@ def stored_weights(
 ) -> dict[str, Stored]:
     """Those of the named weights that the export has, each in the shape that it has there."""
     raw = {name: _raw(folder, value) for name, value in graph.initializers.items()}
-    found = {}
-    for name in filter(raw.__contains__, shapes):
+
+    def decoded(name: str) -> Stored:
         readers = [node.attributes for node in graph.initializers[name].consumers()]
         panelled = [reader for reader in readers if "row_count" in reader]
         if f"{name}.scales" in raw:
             parts = raw[name], raw[f"{name}.scales"], raw.get(f"{name}.offsets")
-            found[name] = _nibbles(*parts, width=shapes[name][1])
-        elif panelled and len(raw[name].shape) == 3:
-            found[name] = _panels(raw[name], {key: a.value for key, a in panelled[0].items()})
-        else:
-            found[name] = Stored(raw[name])
+            return _nibbles(*parts, width=shapes[name][1])
+        if panelled and len(raw[name].shape) == 3:
+            return _panels(raw[name], {key: a.value for key, a in panelled[0].items()})
+        return Stored(raw[name])
+
+    found = {name: decoded(name) for name in shapes if name in raw}
+    for name, held in found.items():
+        if listed := raw.get(f"{name}.outliers.channels"):
+            # A damaged number names some other channel, whose column then fails its check.
+            channels = listed.whole() % held.weight.shape[1]
+            outliers = Outliers(channels, decoded(f"{name}.outliers").weight)
+            found[name] = replace(held, outliers=outliers)
     return found
 
 

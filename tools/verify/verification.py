@@ -25,6 +25,7 @@ from lowering.tools.verify.claims import manifest_faults, manifest_notes
 from lowering.tools.verify.comparison import LOGIT_ROWS, Comparison
 from lowering.tools.verify.files import changed_side_files, damaged_model_files
 from lowering.tools.verify.probe import Probe, choose_probe
+from lowering.tools.verify.products import quantized_products
 from lowering.tools.verify.quality import measure_quality
 from lowering.tools.verify.reference import Reference, runs
 from lowering.tools.verify.report import Check, Coverage, Fault, Place, Report, Window
@@ -116,7 +117,8 @@ def _check_numbers(
             return Report(faults=[*faults, greedy], weights=weight_checks)
 
         ids = probe.prompt + greedy[:-1]
-        decoded = Reference(spec, {name: held.weight for name, held in stored.items()})
+        held_weights = {name: held.weight for name, held in stored.items()}
+        decoded = Reference(spec, held_weights, products=quantized_products(weights, stored))
         rounding = _rounding(model.graph, stored, TARGETS[manifest.target])
         comparison = Comparison(decoded, rounding, probe, shelf)
         arithmetic, coverage = _check_arithmetic(comparison, ids, progress)

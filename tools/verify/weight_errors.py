@@ -14,7 +14,7 @@ from lowering.spec import is_matrix
 from lowering.tools.verify.reference import read_rows
 from lowering.tools.verify.report import Check, Fault, Place
 from lowering.tools.verify.rounding import GROUP, Floats, in_groups
-from lowering.tools.verify.stored import Stored
+from lowering.tools.verify.stored import Outliers, Stored
 
 _ROUNDED_TO = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _HALF_GAPS = {FLOAT16: (2**-11, 2**-25), BFLOAT16: (2**-8, 2**-134)}  # relative, and subnormal
@@ -50,6 +50,8 @@ def check_weight(name: str, source: Weight, stored: Stored, precision: str) -> C
             tests = [
                 ("the error", np.abs(held - true), _float_bounds(name, true, stored, precision))
             ]
+        if stored.outliers:
+            tests.append(_outlier_test(true, stored.outliers, run))
         for what, errors, allowed in tests:
             shares = errors / np.maximum(allowed, np.finfo(np.float32).tiny)
             at = row, column = np.unravel_index(shares.argmax(), shares.shape)
@@ -68,6 +70,13 @@ def check_weight(name: str, source: Weight, stored: Stored, precision: str) -> C
                 )
             )
     return max(checks, key=lambda check: check.share)
+
+
+def _outlier_test(true: Floats, outliers: Outliers, run: slice) -> _Test:
+    """Separate columns are the source's own."""
+    errors = np.abs(outliers.columns.rows(run.start, run.stop) - true[:, outliers.channels])
+    worst = errors.max(axis=1, keepdims=True)
+    return "the error of the outliers' columns", worst, np.zeros_like(worst)
 
 
 def _float_bounds(name: str, true: Floats, stored: Stored, precision: str) -> Floats:
