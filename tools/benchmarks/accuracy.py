@@ -1,17 +1,21 @@
 """How far each precision is from float32 transformers, beside llama.cpp on the same tokens."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import typer
 from numpy.typing import NDArray
 
 import lowering
-from lowering.manifest import WEIGHTS_FILE
+from lowering.manifest import WEIGHTS_FILE, read_manifest
+from lowering.ops.library import instruction_sets
 from lowering.passes.choices import Precision
+from lowering.targets import TARGETS, TargetName
 from lowering.tools.verify.quality import log_softmax
 
 TEXT = '''The ferry to the island runs twice a day in summer, and only when the weather allows in
@@ -99,7 +103,15 @@ If one oven stands out, its cable is probably loose.<|im_end|>
 """
 
 Logits = NDArray[np.float32]
-_PRECISIONS: tuple[Precision, ...] = ("keep", "int8", "int4")
+_Row = tuple[str, str, int, list[Logits]]
+"""The engine, its path, the bytes of its weights, and each text's logits."""
+_EXPORTS: tuple[tuple[TargetName, Precision], ...] = (
+    ("cpu", "keep"),
+    ("cpu", "int8"),
+    ("cpu", "int4"),
+    ("ort", "int8"),
+    ("ort", "int4"),
+)
 _PEERS = ("BF16", "Q8_0", "Q4_0")
 
 
@@ -121,19 +133,36 @@ def reference_logits(checkpoint: Path, texts: list[str]) -> list[tuple[list[int]
         return [(ids, model(torch.tensor([ids])).logits[0].numpy()) for ids in prompts]
 
 
+def path_logits(
+    folder: Path, prompts: list[list[int]], threads: int | None
+) -> Iterator[tuple[str, list[Logits]]]:
+    """Each way that an export can compute the prompts' logits here. They round differently."""
+    own_kernels = TARGETS[read_manifest(folder).target].panels
+    for name in instruction_sets() if own_kernels else [""]:
+        with mock.patch.dict(os.environ, {"LOWERING_INSTRUCTION_SET": name} if name else {}):
+            session = lowering.Session(folder, threads=threads)
+        yield f"{name} prompt".strip(), [session.logits([ids])[0] for ids in prompts]
+        yield f"{name} steps".strip(), [_in_steps(session, ids) for ids in prompts]
+
+
+def _in_steps(session: lowering.Session, ids: list[int]) -> Logits:
+    sequence = session.sequence()
+    return np.stack([sequence.feed([token]) for token in ids])
+
+
 def _ours(
-    checkpoint: Path, prompts: list[list[int]], scratch: Path
-) -> Iterator[tuple[str, int, list[Logits]]]:
-    for precision in _PRECISIONS:
-        folder = lowering.export(checkpoint, scratch / precision, precision=precision)
-        session = lowering.Session(folder)
-        logits = [session.logits([ids])[0] for ids in prompts]
-        yield f"lowering, `{precision}`", (folder / WEIGHTS_FILE).stat().st_size, logits
+    checkpoint: Path, prompts: list[list[int]], scratch: Path, threads: int | None
+) -> Iterator[_Row]:
+    for target, precision in _EXPORTS:
+        folder = lowering.export(checkpoint, scratch / f"{target}-{precision}", target, precision)
+        size = (folder / WEIGHTS_FILE).stat().st_size
+        for path, logits in path_logits(folder, prompts, threads):
+            yield f"lowering, `{target}`, `{precision}`", path, size, logits
 
 
 def _llama_cpp(
-    checkpoint: Path, prompts: list[list[int]], scratch: Path
-) -> Iterator[tuple[str, int, list[Logits]]]:
+    checkpoint: Path, prompts: list[list[int]], scratch: Path, threads: int | None
+) -> Iterator[_Row]:
     import llama_cpp
 
     from lowering.tools.benchmarks.gguf_files import quantize_gguf, write_gguf
@@ -146,7 +175,12 @@ def _llama_cpp(
         if file != widest:
             quantize_gguf(widest, file, kind)
         model = llama_cpp.Llama(
-            str(file), n_ctx=longest, n_batch=longest, logits_all=True, verbose=False
+            str(file),
+            n_ctx=longest,
+            n_batch=longest,
+            logits_all=True,
+            n_threads_batch=threads,
+            verbose=False,
         )
         logits = []
         for ids in prompts:
@@ -154,11 +188,15 @@ def _llama_cpp(
             model.eval(ids)
             logits.append(model.scores[: len(ids)].copy())
         model.close()
-        yield f"llama.cpp, {kind}", file.stat().st_size, logits
+        yield f"llama.cpp, {kind}", "prompt", file.stat().st_size, logits
 
 
-def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
-    """Print a table for SOURCE, a Hugging Face folder or hub id. Each text is one prompt."""
+def main(
+    source: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    threads: int | None = None,
+    llama_cpp: bool = True,
+) -> None:
+    """Print a table for SOURCE, a Hugging Face folder or hub id, with a row for each path."""
     from huggingface_hub import snapshot_download
 
     checkpoint = Path(source)
@@ -167,14 +205,14 @@ def main(source: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     references = reference_logits(checkpoint, [TEXT, CHAT])
     prompts = [ids for ids, _ in references]
     text_count, chat_count = map(len, prompts)
-    print(f"| Engine | MB | KL, text ({text_count} tokens) | KL, chat ({chat_count} tokens) |")
-    print("|---|---|---|---|")
-    for engine in (_ours, _llama_cpp):
+    print(f"| Engine | Path | MB | KL, text ({text_count} tokens) | KL, chat ({chat_count}) |")
+    print("|---|---|---|---|---|")
+    for engine in (_ours, _llama_cpp) if llama_cpp else (_ours,):
         with TemporaryDirectory() as scratch:
-            for name, size, results in engine(checkpoint, prompts, Path(scratch)):
+            for name, path, size, results in engine(checkpoint, prompts, Path(scratch), threads):
                 pairs = zip(references, results, strict=True)
                 cells = [f"{mean_kl(expected, logits):.2e}" for (_, expected), logits in pairs]
-                print(f"| {name} | {size / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
+                print(f"| {name} | {path} | {size / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
