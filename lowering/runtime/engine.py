@@ -23,6 +23,9 @@ from lowering.targets import CUDA_OPTIONS, TARGETS, Provider, Target
 from lowering.text.tokenizer import require_unicode
 
 _ERRORS_ONLY, _SILENT = 3, 4
+# How long an idle thread waits for work before it sleeps. onnxruntime's default is so long that it
+# takes a busy machine's cores from other sessions. Its own kernels leave longer gaps than ours.
+_SPIN_MICROSECONDS, _SPIN_MICROSECONDS_WITHOUT_KERNELS = 20, 100
 # Each status has a class of its own. A message that quotes a damaged name fails to decode.
 _NATIVE_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
@@ -86,6 +89,8 @@ def load_engine(
     _check_provider(folder, manifest, provider, kernels)
     kernels = kernels and target.own_ops and provider == target.provider
     kernels = kernels and _add_kernels(options, provider)
+    spin = _SPIN_MICROSECONDS if kernels else _SPIN_MICROSECONDS_WITHOUT_KERNELS
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(spin))
     if not (kernels or target.only_stock_ops):
         _check_unpacking_fits(folder, manifest)
     path = folder.absolute() / MODEL_FILE  # a forked worker may have moved to another folder

@@ -11,7 +11,7 @@ Source = Annotated[
     str,
     Argument(
         metavar="SOURCE",
-        help="A Hugging Face folder or hub id, a folder with spec.json, or a lone config file.",
+        help="A checkpoint or LoRA adapter (a folder or hub id), a GGUF file, or a lone config.",
     ),
 ]
 Revision = Annotated[
