@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, ConfigDict, Field, StrictBool, with_config
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 
 _Ratio = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=1e-6, le=1e6)]
 _RatioOrZero = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0, le=1e6)]

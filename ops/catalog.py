@@ -8,15 +8,15 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lowering import ops
+from lowering.ops import cache, cpu, model, onnxruntime
 from lowering.ops.backward import backward
 from lowering.ops.record import DOMAIN, IR_VERSION, OPSET_IMPORTS, Op
 
 OPS = {
     record.name: record
-    for _, name, _ in pkgutil.iter_modules(ops.__path__)
-    if name != "catalog" and not name.startswith("liblowering")  # kernel libraries lie here too
-    for record in vars(import_module(f"lowering.ops.{name}")).values()
+    for level in (model, cache, cpu, onnxruntime)
+    for module in pkgutil.iter_modules(level.__path__, f"{level.__name__}.")
+    for record in vars(import_module(module.name)).values()
     if isinstance(record, Op)
 }
 OPS |= {backward(op).name: backward(op) for op in OPS.values() if op.gradient}

@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from lowering.graph.editing import add_initializer, make_node, shared_integers
 from lowering.ops.backward import backward, differentiated
 from lowering.ops.catalog import OPS
 from lowering.ops.record import Op, require
 from lowering.ops.standard import attributes_of, type_of
-from lowering.passes.editing import add_initializer, make_node, shared_integers
 
 
 def gradient_name(weight: str) -> str:

@@ -10,9 +10,9 @@ from functools import cache
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from lowering.graph.editing import take_over
 from lowering.ops.catalog import OPS
 from lowering.ops.record import DOMAIN
-from lowering.passes.editing import take_over
 
 _Values = Sequence[ir.Value | None]
 

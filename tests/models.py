@@ -11,8 +11,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import lowering
-from lowering.passes.weights import FLOAT32
-from lowering.random_weights import random_weights
+from lowering.model.random_weights import random_weights
+from lowering.weights.lazy import FLOAT32
 
 PARITY = Path(__file__).parent / "parity"
 

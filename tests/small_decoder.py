@@ -6,10 +6,10 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from lowering.builder import build_graph
-from lowering.passes.weights import FLOAT32, Weight
-from lowering.random_weights import random_weights
-from lowering.spec import Spec
+from lowering.model.builder import build_graph
+from lowering.model.random_weights import random_weights
+from lowering.model.spec import Spec
+from lowering.weights.lazy import FLOAT32, Weight
 
 
 def small_spec(**changes):

@@ -9,10 +9,10 @@ import pytest
 from models import expected
 
 import lowering
-from lowering.genai import refresh_library
+from lowering.exporting.genai import refresh_library
 from lowering.tools.benchmarks.accuracy import mean_kl
 from lowering.tools.verify.verification import verify
-from lowering.tools.viewer.subject import open_subject
+from lowering.tools.viewer.viewed_model import open_subject
 
 FORMATS = Path(__file__).parent / "formats"
 IDS, LOGITS = (rows[0] for rows in expected("loop-small"))

@@ -9,9 +9,9 @@ from models import DENSE
 from one_op import output_types, run_op
 
 import lowering
-from lowering.ops.blocks import FROM_BLOCKS
 from lowering.ops.catalog import one_node_model
-from lowering.ops.quantized_panels import CODE_PART
+from lowering.ops.cpu.quantized_panels import CODE_PART
+from lowering.ops.onnxruntime.nbits import FROM_BLOCKS
 from lowering.ops.record import DOMAIN
 from lowering.passes.inline_bodies import inline_bodies
 

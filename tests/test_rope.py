@@ -7,7 +7,9 @@ import pytest
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
+from lowering.readers.source import Config
+from lowering.readers.validation import validated_spec
 from lowering.rope import (
     LinearScaling,
     Llama3Scaling,
@@ -15,8 +17,6 @@ from lowering.rope import (
     YarnScaling,
     rotary_frequencies,
 )
-from lowering.source import Config
-from lowering.validation import validated_spec
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import PurePath
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.readers.checkpoint import read_config_file, read_folder
 from lowering.readers.folder import Folder
 from lowering.readers.gguf import read_gguf
@@ -11,7 +11,7 @@ from lowering.readers.gguf.choosing import choose_file, offers_only_gguf
 from lowering.readers.gguf.header import MAGIC
 from lowering.readers.locating import locate
 from lowering.readers.lora import is_adapter, read_adapter
-from lowering.source import Source
+from lowering.readers.source import Source
 
 __all__ = ["read"]
 

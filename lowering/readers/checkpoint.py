@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
+from lowering.model.spec import Spec
+from lowering.readers.checkpoint_format import Layout
 from lowering.readers.folder import Folder
 from lowering.readers.hugging_face import HUGGING_FACE
-from lowering.readers.layout import Layout
 from lowering.readers.mistral import MISTRAL
 from lowering.readers.native import NATIVE
 from lowering.readers.shards import offers_weights, read_weights
+from lowering.readers.source import Source, Tensors
 from lowering.readers.text import read_text
 from lowering.readers.tying import tie_embeddings
-from lowering.source import Source, Tensors
-from lowering.spec import Spec
 
 _LAYOUTS = (NATIVE, HUGGING_FACE, MISTRAL)
 _CONFIG_FILES = [layout.config_file for layout in _LAYOUTS]

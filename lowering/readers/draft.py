@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from lowering.passes.validate_sizes import LIMITS
-from lowering.source import Config
+from lowering.passes.checks.validate_sizes import LIMITS
+from lowering.readers.source import Config
 from lowering.text.files import Document
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.weights import Weight
 from lowering.readers.hub import Snapshot
 from lowering.readers.open_files import OpenFiles
 from lowering.text.files import Document, read_document, reading, refuse_pointer
+from lowering.weights.lazy import Weight
 
 
 @dataclass(frozen=True)

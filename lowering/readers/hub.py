@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 
 HUB_NAME = re.compile(
     r"""

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.paths import user_path
 from lowering.readers.folder import Folder
 from lowering.readers.hub import HUB_NAME, open_snapshot

@@ -1,12 +1,12 @@
 """Mistral's own layout: params.json and consolidated.safetensors."""
 
-from lowering.passes.weights import BFLOAT16, Weight
+from lowering.model.spec import Spec
+from lowering.readers.checkpoint_format import Layout, renamer
 from lowering.readers.draft import Draft
-from lowering.readers.layout import Layout, renamer
 from lowering.readers.rotary_rows import split_rotary_pairs
-from lowering.source import Config
-from lowering.spec import Spec
+from lowering.readers.source import Config
 from lowering.text.files import Document
+from lowering.weights.lazy import BFLOAT16, Weight
 
 _KEYS = {
     "vocabulary_size": "vocab_size",

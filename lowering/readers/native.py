@@ -3,9 +3,9 @@
 import dataclasses
 import difflib
 
-from lowering.readers.layout import Layout
-from lowering.source import Config
-from lowering.spec import Spec
+from lowering.model.spec import Spec
+from lowering.readers.checkpoint_format import Layout
+from lowering.readers.source import Config
 from lowering.text.files import Document
 
 _FIELDS = frozenset(field.name for field in dataclasses.fields(Spec))

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 
 _Version = tuple[int, int, int, int] | None
 """What tells a file from one that replaced it. None stands for no file."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.weights import Weight
+from lowering.weights.lazy import Weight
 
 
 def split_rotary_pairs(weight: Weight, head_width: int) -> Weight:

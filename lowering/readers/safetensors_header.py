@@ -12,9 +12,9 @@ from typing import BinaryIO
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
-from lowering.passes.errors import LoweringError
-from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Weight
+from lowering.errors import LoweringError
 from lowering.readers.folder import Folder
+from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight
 
 TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
 

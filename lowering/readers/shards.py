@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
-from lowering.passes.errors import LoweringError, refuse
-from lowering.passes.weights import Weight
+from lowering.errors import LoweringError, refuse
 from lowering.readers.folder import Folder
 from lowering.readers.safetensors_header import TYPES, read_header
+from lowering.weights.lazy import Weight
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 

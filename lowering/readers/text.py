@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.readers.folder import Folder
-from lowering.source import TextFiles
 from lowering.text.collect import COMPANION_FILES, TEXT_FILES, collect_text_files
-from lowering.text.files import Document
+from lowering.text.files import Document, TextFiles
 from lowering.text.sampling_defaults import GENERATION_FILE
 from lowering.text.settings import SETTINGS_FILE
 from lowering.text.template_files import TEMPLATE_FILE

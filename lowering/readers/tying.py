@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowering.passes.errors import LoweringError
-from lowering.passes.weights import Weight
-from lowering.source import Tensors
+from lowering.errors import LoweringError
+from lowering.readers.source import Tensors
+from lowering.weights.lazy import Weight
 
 _EMBEDDING, _HEAD = "token_embedding.weight", "language_model_head.weight"
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.runtime.cache import Cache
 from lowering.runtime.engine import Engine
-from lowering.targets import SPARE_SLOTS
+from lowering.targets.records import SPARE_SLOTS
 
 # A long prompt goes in chunks, which bounds the memory that its activations take. A GPU needs
 # more tokens than a processor to be kept busy.

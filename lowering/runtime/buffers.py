@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from lowering.errors import LoweringError
 from lowering.ops.library import cuda_library
-from lowering.passes.errors import LoweringError
 
 # ONNX's number for each type, and its size.
 _ELEMENTS = {"tensor(float)": (1, 4), "tensor(float16)": (10, 2), "tensor(bfloat16)": (16, 2)}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lowering.runtime.buffers import DeviceBuffer, HostBuffer
 from lowering.runtime.engine import Engine, reporting
-from lowering.targets import SPARE_SLOTS
+from lowering.targets.records import SPARE_SLOTS
 
 _SLOT_STEP = 256
 

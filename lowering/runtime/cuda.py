@@ -7,8 +7,8 @@ from functools import cache
 import onnxruntime
 from onnxruntime.datasets import get_example
 
+from lowering.errors import LoweringError
 from lowering.ops.library import cuda_library, library_path
-from lowering.passes.errors import LoweringError
 
 PROVIDER = "CUDAExecutionProvider"
 

@@ -11,15 +11,15 @@ from typing import Any
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from lowering.integrity import refuse_if_replaced
+from lowering.choices import check_choice
+from lowering.errors import LoweringError, refuse
 from lowering.machine import available_memory, thread_count
-from lowering.manifest import MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, Manifest
 from lowering.ops.library import instruction_sets, library_path
-from lowering.passes.choices import check_choice
-from lowering.passes.errors import LoweringError, refuse
 from lowering.runtime import cuda
 from lowering.runtime.forking import fork_safe
-from lowering.targets import CUDA_OPTIONS, TARGETS, Provider, Target
+from lowering.storage.integrity import refuse_if_replaced
+from lowering.storage.manifest import MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, Manifest
+from lowering.targets.records import CUDA_OPTIONS, TARGETS, Provider, Target
 from lowering.text.tokenizer import require_unicode
 
 _ERRORS_ONLY, _SILENT = 3, 4

@@ -7,13 +7,13 @@ from numbers import Integral
 
 import numpy as np
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.runtime.batch import Batch
 from lowering.runtime.engine import Engine
-from lowering.runtime.guessing import Guesser
 from lowering.runtime.reply import FinishReason, Tokens
 from lowering.runtime.sampling import Sampler, Sampling
 from lowering.runtime.sequence import Sequence
+from lowering.runtime.speculation import Guesser
 from lowering.runtime.token_ids import groups_by_length, padded
 
 _MOST_SHARED_STEPS = 32  # a reply may end long before its limit

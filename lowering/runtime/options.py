@@ -3,7 +3,7 @@
 import difflib
 from typing import TypedDict
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.runtime.sampling import Sampling
 from lowering.text.sampling_defaults import SamplingDefaults
 

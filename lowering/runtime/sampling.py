@@ -10,7 +10,7 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.errors import LoweringError, refuse
+from lowering.errors import LoweringError, refuse
 
 _FLOAT32 = np.finfo(np.float32)
 _BLOCK = 512

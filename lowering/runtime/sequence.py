@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.runtime.batch import Batch
 from lowering.runtime.engine import Engine
 from lowering.runtime.token_ids import padded

@@ -9,8 +9,7 @@ from typing import Any, TypeVar, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lowering.integrity import open_export, refuse_if_replaced
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.paths import user_path
 from lowering.runtime.batch import Batch
 from lowering.runtime.engine import load_engine
@@ -19,6 +18,7 @@ from lowering.runtime.options import Options, read_options
 from lowering.runtime.reply import Reply, ReplyStream, Tokens
 from lowering.runtime.sequence import Sequence
 from lowering.runtime.token_ids import checked_rows, groups_by_length, padded, rectangle
+from lowering.storage.integrity import open_export, refuse_if_replaced
 from lowering.text.chat import ChatTemplate, load_chat_template
 from lowering.text.sampling_defaults import SamplingDefaults, read_sampling_defaults
 from lowering.text.tokenizer import Tokenizer, load_tokenizer

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 
 
 def checked_rows(rows: Iterable[ArrayLike], vocabulary_size: int) -> list[NDArray[np.int64]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.messages import (
     Message,
     read_messages,

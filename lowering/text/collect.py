@@ -7,8 +7,7 @@ state all that we made of the publisher's, and leave nothing to a tokenizer's cl
 import os
 from pathlib import Path
 
-from lowering.source import TextFiles
-from lowering.text.files import Document, read_bytes, read_json, read_text
+from lowering.text.files import Document, TextFiles, read_bytes, read_json, read_text
 from lowering.text.generation_config import collect_generation_config
 from lowering.text.json_vocabulary import JsonVocabulary
 from lowering.text.sampling_defaults import GENERATION_FILE

@@ -1,20 +1,29 @@
 """Reading a checkpoint's or an export's files, so that every failure names its file."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from lowering.passes.errors import LoweringError, refuse
+from lowering.errors import LoweringError, refuse
 
 Document = dict[str, Any]
 
 _Shape = TypeVar("_Shape")
 _LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """The tokenizer and chat template, as the files that an export holds."""
+
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    end_tokens: tuple[int, ...] = ()
 
 
 @contextmanager

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowering.source import TextFiles
-from lowering.text.files import Document, read_json
+from lowering.text.files import Document, TextFiles, read_json
 from lowering.text.sampling_defaults import GENERATION_FILE
 from lowering.text.settings import json_file
 

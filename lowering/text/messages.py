@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from pydantic import BaseModel
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.tokenizer import require_unicode
 
 Message = dict[str, Any]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.disguise import Disguise
 from lowering.text.template import Template
 from lowering.text.template_environment import to_json

@@ -13,7 +13,7 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.files import read_bytes, reading
 from lowering.text.settings import AddedToken, Settings
 from lowering.text.vocabulary import Occurrence

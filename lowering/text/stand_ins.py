@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 
 # Rare ideographs are printable and have no case, so repr, filters and normalizers keep them.
 _FIRST, _END = 0x20000, 0x110000

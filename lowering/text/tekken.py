@@ -7,7 +7,7 @@ import tokenizers
 from pydantic import Base64Bytes
 from tokenizers import Regex, decoders, models, pre_tokenizers
 
-from lowering.passes.errors import LoweringError, refuse
+from lowering.errors import LoweringError, refuse
 from lowering.text.byte_characters import to_characters
 from lowering.text.files import read_json, reading
 from lowering.text.json_vocabulary import framing_processor

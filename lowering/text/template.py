@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Template as CompiledTemplate
 from jinja2 import meta, nodes
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.disguise import compile_seeing_through
 from lowering.text.files import reading
 from lowering.text.template_environment import TemplateEnvironment

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.files import read_text
 from lowering.text.settings import SETTINGS_FILE, Settings, read_settings_file
 from lowering.text.template import Template

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.json_vocabulary import JsonVocabulary, read_json_vocabulary
 from lowering.text.sentencepiece_vocabulary import SentencePieceVocabulary
 from lowering.text.settings import read_settings

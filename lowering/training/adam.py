@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.training.job import Job
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8

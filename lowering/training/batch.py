@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
+from lowering.model.spec import Spec
 from lowering.runtime.token_ids import padded
-from lowering.spec import Spec
 
 IGNORED = -100
 

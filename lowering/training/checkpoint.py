@@ -13,11 +13,11 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
+from lowering.model.spec import Spec
 from lowering.readers.native import NATIVE
-from lowering.source import TextFiles
-from lowering.spec import Spec
-from lowering.staging import Move, held, names_in, staged, writing
+from lowering.storage.staging import Move, held, names_in, staged, writing
+from lowering.text.files import TextFiles
 from lowering.text.sampling_defaults import GENERATION_FILE
 
 

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
-from lowering.builder import build_graph
-from lowering.ops.loss import CROSS_ENTROPY
+from lowering.graph.editing import add_input, make_node
+from lowering.model.builder import build_graph
+from lowering.model.spec import Spec
+from lowering.ops.model.loss import CROSS_ENTROPY
 from lowering.ops.standard import type_of
+from lowering.passes.checks.verify_graph import verify_graph
 from lowering.passes.differentiate import differentiate
-from lowering.passes.editing import add_input, make_node
-from lowering.passes.fuse_gated_residual import fuse_gated_residual
-from lowering.passes.fuse_loop_gate import fuse_loop_gate
+from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
+from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
 from lowering.passes.inline_bodies import inline_bodies
-from lowering.passes.verify_graph import verify_graph
-from lowering.passes.weights import Weight
-from lowering.spec import Spec
+from lowering.weights.lazy import Weight
 
 
 def training_graph(spec: Spec, weights: Mapping[str, Weight], trained: Sequence[str]) -> ir.Model:

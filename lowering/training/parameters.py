@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lowering.errors import LoweringError
 from lowering.machine import available_memory
-from lowering.passes.errors import LoweringError
-from lowering.passes.weights import FLOAT32, Weight
+from lowering.weights.lazy import FLOAT32, Weight
 
 Floats = NDArray[np.float32]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from lowering.passes.errors import LoweringError, refuse
+from lowering.errors import LoweringError, refuse
 
 
 def matching(names: Mapping[str, str], trainable: str | Iterable[str]) -> dict[str, str]:

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lowering.errors import LoweringError
 from lowering.machine import thread_count
-from lowering.opening import open_source, source_weights
-from lowering.passes.errors import LoweringError
+from lowering.model.spec import Spec
 from lowering.paths import user_path
+from lowering.readers.loading import open_source, source_weights
 from lowering.runtime.forking import fork_safe
-from lowering.spec import Spec
 from lowering.training.adam import Adam
 from lowering.training.backpropagation import Backpropagation
 from lowering.training.batch import batch_inputs

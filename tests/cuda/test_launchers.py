@@ -9,10 +9,10 @@ import torch
 from cuda_kernels import FLOAT_TYPES, Kernels, arrays
 from one_op import run_op
 
+from lowering.ops.cache.loop_attention import LOOP_ATTENTION
 from lowering.ops.catalog import OPS
 from lowering.ops.library import library_path
-from lowering.ops.loop import GATED_RESIDUAL, LOOP_GATE
-from lowering.ops.loop_attention import LOOP_ATTENTION
+from lowering.ops.model.loop import GATED_RESIDUAL, LOOP_GATE
 from lowering.ops.record import Case
 from lowering.ops.samples import normal
 

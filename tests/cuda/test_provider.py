@@ -30,11 +30,11 @@ from models import (
 from readers.gguf.writing import contents, random_blocks, write_file
 
 import lowering
-from lowering.passes.weights import BFLOAT16
 from lowering.runtime.buffers import DeviceBuffer
 from lowering.runtime.engine import provider_list
 from lowering.tools.benchmarks.accuracy import mean_kl
 from lowering.tools.verify.verification import verify
+from lowering.weights.lazy import BFLOAT16
 
 pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="the CUDA provider does not load here")
 on_the_dry_gpu = pytest.mark.skipif(not dry_gpu.PRESENT, reason="needs the dry GPU's journal")

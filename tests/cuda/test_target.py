@@ -17,12 +17,12 @@ from models import DENSE, HAS_CUDA, LOOPED, PARITY, drawn, expected, save_checkp
 from one_op import damaged, one_op_session, output_types, value_of
 
 import lowering
-from lowering import genai
+from lowering.exporting import genai
 from lowering.ops.catalog import OPS
 from lowering.ops.library import library_path
-from lowering.passes.weights import BFLOAT16, FLOAT16
 from lowering.runtime import cuda
 from lowering.tools.benchmarks.accuracy import mean_kl
+from lowering.weights.lazy import BFLOAT16, FLOAT16
 
 LOOP_SMALL = PARITY / "loop-small"
 both_ways = pytest.mark.parametrize("opener", [lowering.Session, emulation.session])

@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 from one_op import one_op_session, run_op
 
-from lowering.ops.cache import CACHED_ATTENTION
-from lowering.ops.loop import GATED_RESIDUAL, LOOP_GATE
-from lowering.ops.panels import PANEL_EMBEDDING, PANEL_LINEAR, to_panels
-from lowering.ops.quantized import Layout, Quantized
-from lowering.ops.quantized_panels import (
+from lowering.ops.cache.in_place import CACHED_ATTENTION
+from lowering.ops.cpu.panels import PANEL_EMBEDDING, PANEL_LINEAR, to_panels
+from lowering.ops.cpu.quantized_panels import (
     FROM_QUANTIZED_PANELS,
     QUANTIZED_LINEAR,
     layout_attributes,
     sample_rows,
     to_quantized_panels,
 )
+from lowering.ops.model.loop import GATED_RESIDUAL, LOOP_GATE
+from lowering.ops.model.rowwise import SWIGLU
 from lowering.ops.record import Case
-from lowering.ops.rowwise import SWIGLU
 from lowering.ops.samples import normal
+from lowering.weights.layouts import Layout, Quantized
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 either_way = pytest.mark.parametrize("kernels", [True, False])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from one_op import run_op
 
-from lowering.ops.cache import CACHED_ATTENTION
+from lowering.ops.cache.in_place import CACHED_ATTENTION
 from lowering.ops.catalog import OPS
 from lowering.ops.record import Case
 from lowering.ops.samples import normal

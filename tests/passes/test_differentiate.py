@@ -2,14 +2,14 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from lowering.graph_writer import GraphWriter
-from lowering.ops.linear import LINEAR
-from lowering.ops.loss import CROSS_ENTROPY
+from lowering.graph.editing import add_input
+from lowering.graph.writer import GraphWriter
+from lowering.ops.model.linear import LINEAR
+from lowering.ops.model.loss import CROSS_ENTROPY
 from lowering.ops.record import Type
+from lowering.passes.checks.verify_graph import verify_graph
 from lowering.passes.differentiate import differentiate
-from lowering.passes.editing import add_input
 from lowering.passes.inline_bodies import inline_bodies
-from lowering.passes.verify_graph import verify_graph
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((2, 3, 4), np.float32)

@@ -3,12 +3,12 @@ import pytest
 from small_decoder import arrays_of, as_weight, model_of, small_spec, write_checkpoint
 
 import lowering
-from lowering.manifest import WEIGHTS_FILE
-from lowering.ops.quantized import Layout
-from lowering.passes.editing import weight_of
-from lowering.passes.encode_weights import encode_weights, matrices
-from lowering.passes.quantize import quantize
-from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32
+from lowering.graph.editing import weight_of
+from lowering.passes.weights.encode_weights import encode_weights, matrices
+from lowering.quantizer.rows import quantize
+from lowering.storage.manifest import WEIGHTS_FILE
+from lowering.weights.layouts import Layout
+from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32
 
 EVERY_TYPE = {"float32", "float16", "bfloat16", "quantized"}
 GATE, UP, DOWN = (f"blocks.0.feed_forward.{name}.weight" for name in ("gate", "up", "down"))

@@ -1,7 +1,7 @@
 import onnx_ir as ir
 import pytest
 
-from lowering.passes.fuse_loop_attention import fuse_loop_attention
+from lowering.passes.fusions.fuse_loop_attention import fuse_loop_attention
 
 LATER_LOOP = """
 <ir_version: 11, opset_import: ["": 24, "ai.lowering": 1]>

@@ -5,9 +5,9 @@ import pytest
 from models import LOOPED
 
 import lowering
-from lowering.passes.fuse_gated_residual import fuse_gated_residual
-from lowering.passes.fuse_loop_gate import fuse_loop_gate
-from lowering.passes.verify_graph import verify_graph
+from lowering.passes.checks.verify_graph import verify_graph
+from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
+from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
 
 HEADER = '<ir_version: 11, opset_import: ["": 24]>'
 

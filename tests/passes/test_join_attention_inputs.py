@@ -7,8 +7,8 @@ import pytest
 from models import DENSE, LOOPED
 
 import lowering
-from lowering.pipeline import stages
-from lowering.targets import TARGETS
+from lowering.targets.pipeline import stages
+from lowering.targets.records import TARGETS
 
 
 def op_counts(spec, precision):

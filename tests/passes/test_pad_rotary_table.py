@@ -6,7 +6,7 @@ from models import DENSE, LOOPED, WINDOWED
 
 import lowering
 from lowering.ops.library import instruction_sets
-from lowering.passes.pad_rotary_table import pad_rotary_table
+from lowering.passes.rounding.pad_rotary_table import pad_rotary_table
 
 
 @pytest.mark.parametrize("head_width", [16, 64, 80, 128])

@@ -8,14 +8,14 @@ from models import RUNTIMES, drawn, save_checkpoint
 from small_decoder import as_weight, model_of
 
 import lowering
-from lowering import exporter
-from lowering.opening import open_source, source_weights
-from lowering.ops.quantized import Layout
-from lowering.passes.choose_cache_type import choose_cache_type
-from lowering.passes.encode_weights import encode_weights, matrices
-from lowering.passes.find_outliers import find_outliers
-from lowering.passes.quantize import quantize
+from lowering.exporting import exporter
+from lowering.passes.caches.choose_cache_type import choose_cache_type
+from lowering.passes.weights.encode_weights import encode_weights, matrices
+from lowering.quantizer.outliers import find_outliers
+from lowering.quantizer.rows import quantize
+from lowering.readers.loading import open_source, source_weights
 from lowering.tools.verify.reference import Reference
+from lowering.weights.layouts import Layout
 
 IDS = np.random.default_rng(1).integers(97, size=40).tolist()
 GATE, UP, DOWN = (f"blocks.1.feed_forward.{part}.weight" for part in ("gate", "up", "down"))

@@ -4,7 +4,7 @@ from models import LOOPED
 
 import lowering
 from lowering.ops.record import ShapeError
-from lowering.passes.verify_graph import verify_graph
+from lowering.passes.checks.verify_graph import verify_graph
 
 
 @pytest.fixture

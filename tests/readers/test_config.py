@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from readers.tiny import CONFIG, refusal, spec_of
 
-from lowering.passes.errors import LoweringError
-from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32
+from lowering.errors import LoweringError
 from lowering.readers import read
+from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32
 
 PUBLISHED = Path(__file__).parents[3] / "shared/configs"
 AUTO_MAP = {"AutoModelForCausalLM": "modeling.Custom"}

@@ -17,7 +17,7 @@ from readers.tiny import CONFIG, load, refusal, spec_of
 from transformers import AutoConfig
 
 from lowering import LoweringError
-from lowering.targets import TARGETS
+from lowering.targets.records import TARGETS
 
 BASE = {**CONFIG, "head_dim": 8}
 ALTERNATING = ["sliding_attention", "full_attention"]

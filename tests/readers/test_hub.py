@@ -22,9 +22,9 @@ from tokenizers.models import BPE
 import lowering
 from lowering.readers import read
 from lowering.readers.hub import open_snapshot
+from lowering.readers.validation import validated_spec
 from lowering.tools.commands.check import check
 from lowering.tools.verify.verification import verify
-from lowering.validation import validated_spec
 
 MODEL = "maker/tiny"
 SHARDS = ("one.safetensors", "two[2].safetensors")

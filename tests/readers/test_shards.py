@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from safetensors.torch import save_file as save_torch_file
 
 from lowering import LoweringError
-from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32
+from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 99\n"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

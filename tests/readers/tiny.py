@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.readers import read
-from lowering.validation import validated_spec, validated_weights
+from lowering.readers.validation import validated_spec, validated_weights
 
 CONFIG = {
     "model_type": "llama",

@@ -6,7 +6,7 @@ from models import DENSE, LOOPED, RUNTIMES, WINDOWED
 
 import lowering
 from lowering.runtime.cache import Cache
-from lowering.runtime.guessing import Guesser
+from lowering.runtime.speculation import Guesser
 
 # With no ids beyond the tokenizer's, each token is one character.
 DENSE, LOOPED, WINDOWED = (

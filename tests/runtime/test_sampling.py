@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.runtime.sampling import Sampling
 
 DRAWS = 4000

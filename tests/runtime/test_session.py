@@ -11,8 +11,8 @@ import pytest
 from models import DENSE, LOOPED, PARITY, drawn, expected, save_checkpoint
 
 import lowering
-from lowering.passes.weights import BFLOAT16, FLOAT16
 from lowering.runtime import engine
+from lowering.weights.lazy import BFLOAT16, FLOAT16
 
 LOOP_SMALL = PARITY / "loop-small"
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.chat import load_chat_template
 from lowering.text.tokenizer import load_tokenizer
 

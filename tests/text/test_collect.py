@@ -4,10 +4,10 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from lowering.passes.errors import LoweringError
-from lowering.source import TextFiles
+from lowering.errors import LoweringError
 from lowering.text.chat import load_chat_template
 from lowering.text.collect import TEXT_FILES, collect_text_files
+from lowering.text.files import TextFiles
 from lowering.text.tokenizer import VOCABULARY_FILES, load_tokenizer
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

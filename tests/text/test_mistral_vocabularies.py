@@ -6,7 +6,7 @@ import tokenizers
 from sentencepiece import SentencePieceProcessor
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.collect import collect_text_files
 from lowering.text.tokenizer import load_tokenizer
 

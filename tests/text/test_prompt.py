@@ -9,7 +9,7 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 from transformers import TokenizersBackend
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.chat import load_chat_template
 from lowering.text.tokenizer import load_tokenizer
 

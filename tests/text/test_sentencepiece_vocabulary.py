@@ -3,7 +3,7 @@ from sentencepiece import SentencePieceProcessor
 from transformers import LlamaTokenizer
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.tokenizer import load_tokenizer
 
 SPECIAL = ("</s>", "<|im_start|>", "<|im_end|>")

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.text.tokenizer import TextStream, load_tokenizer
 
 

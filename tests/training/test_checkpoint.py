@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models
 
 import lowering
 from lowering import LoweringError, Trainer
-from lowering.manifest import read_manifest
-from lowering.opening import open_source
+from lowering.readers.loading import open_source
+from lowering.storage.manifest import read_manifest
 from lowering.training import checkpoint
 
 LOOPED = Path(__file__).parents[1] / "parity" / "loop-small"

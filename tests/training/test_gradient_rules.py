@@ -8,8 +8,8 @@ from one_op import one_op_session, run_op, types_of
 
 from lowering.ops.backward import backward, differentiated
 from lowering.ops.catalog import OPS
-from lowering.ops.linear import EMBEDDING
-from lowering.ops.loss import CROSS_ENTROPY
+from lowering.ops.model.linear import EMBEDDING
+from lowering.ops.model.loss import CROSS_ENTROPY
 from lowering.ops.record import Case
 from lowering.ops.samples import normal
 

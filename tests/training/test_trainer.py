@@ -10,7 +10,7 @@ from readers.gguf.writing import contents, write_file
 from safetensors.numpy import load_file, save_file
 
 from lowering import LoweringError, Session, Spec, Trainer, export
-from lowering.random_weights import random_weights
+from lowering.model.random_weights import random_weights
 from lowering.training.graph import training_graph
 
 PARITY = Path(__file__).parents[1] / "parity"

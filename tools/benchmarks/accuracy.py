@@ -12,10 +12,10 @@ import typer
 from numpy.typing import NDArray
 
 import lowering
-from lowering.manifest import WEIGHTS_FILE, read_manifest
+from lowering.choices import Precision
 from lowering.ops.library import instruction_sets
-from lowering.passes.choices import Precision
-from lowering.targets import TARGETS, TargetName
+from lowering.storage.manifest import WEIGHTS_FILE, read_manifest
+from lowering.targets.records import TARGETS, TargetName
 from lowering.tools.verify.quality import log_softmax
 
 TEXT = '''The ferry to the island runs twice a day in summer, and only when the weather allows in

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lowering.tools.benchmarks.measuring import Engine, OurEngine, Timing, time_run
-from lowering.tools.benchmarks.memory import peak_memory
+from lowering.tools.measuring.memory import peak_memory
+from lowering.tools.measuring.timing import Engine, OurEngine, Timing, time_run
 
 STEPS, THREADS = 32, 2
 _LOWEST_VOCABULARY = 1000  # timing does not depend on the ids, so these suit every model

@@ -8,13 +8,13 @@ import gguf
 import numpy as np
 import tokenizers
 
-from lowering.opening import open_source, source_weights
-from lowering.passes.errors import LoweringError
-from lowering.passes.weights import BFLOAT16
+from lowering.errors import LoweringError
+from lowering.model.spec import Spec
 from lowering.readers.gguf.config import KEYS
 from lowering.readers.gguf.pre_tokenizers import RULES
 from lowering.readers.gguf.tensors import is_rotated, stored_name
-from lowering.spec import Spec
+from lowering.readers.loading import open_source, source_weights
+from lowering.weights.lazy import BFLOAT16
 
 # Every rule cuts this differently.
 _PROBE = "It'S 12345 camelCase!/\n\n  (x)  7"

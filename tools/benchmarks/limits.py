@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 from lowering import ops
-from lowering.spec import Spec
-from lowering.tools.benchmarks.measuring import Rates
+from lowering.model.spec import Spec
+from lowering.tools.measuring.timing import Rates
 
 _FLOAT16_BYTES = 2
 

@@ -13,14 +13,14 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
 import lowering
-from lowering.opening import open_source, source_weights
-from lowering.passes.choices import Precision
-from lowering.passes.weights import BFLOAT16
-from lowering.random_weights import random_weights
+from lowering.choices import Precision
+from lowering.model.random_weights import random_weights
+from lowering.model.spec import Spec
 from lowering.readers.hugging_face import HUGGING_FACE
-from lowering.spec import Spec
-from lowering.targets import TargetName
+from lowering.readers.loading import open_source, source_weights
+from lowering.targets.records import TargetName
 from lowering.tools.benchmarks.gguf_files import quantize_gguf, write_gguf
+from lowering.weights.lazy import BFLOAT16
 
 MAIN, SMALL = "SmolLM2-360M-Instruct", "SmolLM2-135M-Instruct"
 LOOPED, WIDE, WINDOWED = "looped", "wide", "windowed"

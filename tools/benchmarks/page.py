@@ -11,7 +11,7 @@ import jinja2
 
 from lowering.ops.library import instruction_sets
 from lowering.tools.benchmarks.chart import draw_chart
-from lowering.tools.benchmarks.measuring import Rates, best_peer, peers
+from lowering.tools.measuring.timing import Rates, best_peer, peers
 
 _CASES = [
     ("lowering", "prompt", 512),

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from lowering.manifest import WEIGHTS_FILE, read_manifest
-from lowering.passes.choices import Precision
+from lowering.choices import Precision
+from lowering.storage.manifest import WEIGHTS_FILE, read_manifest
 from lowering.tools.benchmarks import limits
 from lowering.tools.benchmarks.engines import STEPS, THREADS, Run
-from lowering.tools.benchmarks.measuring import Rates, best_peer, medians
-from lowering.tools.benchmarks.memory import in_fresh_process
 from lowering.tools.benchmarks.models import LOOPED, MAIN, PRECISIONS, SMALL, WIDE, WINDOWED, Models
+from lowering.tools.measuring.memory import in_fresh_process
+from lowering.tools.measuring.timing import Rates, best_peer, medians
 
 PROMPTS = (512, 4096)
 

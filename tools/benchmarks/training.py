@@ -12,7 +12,7 @@ import typer
 from numpy.typing import NDArray
 
 import lowering
-from lowering.tools.benchmarks.memory import in_fresh_process, peak_memory
+from lowering.tools.measuring.memory import in_fresh_process, peak_memory
 
 Step = Callable[[], float]
 _LEARNING_RATE = 1e-5

@@ -13,13 +13,13 @@ from time import perf_counter, sleep
 import psutil
 
 import lowering
-from lowering.manifest import read_manifest
+from lowering.storage.manifest import read_manifest
 from lowering.text.chat import load_chat_template
 from lowering.text.tokenizer import load_tokenizer
 from lowering.tools.benchmarks.engines import THREADS, LlamaCpp
-from lowering.tools.benchmarks.measuring import Rates, medians
-from lowering.tools.benchmarks.memory import in_fresh_process
 from lowering.tools.benchmarks.models import MAIN, PRECISIONS, WIDE, Models
+from lowering.tools.measuring.memory import in_fresh_process
+from lowering.tools.measuring.timing import Rates, medians
 
 _EXPORT, _LOWERING = (Path(sys.executable).with_name(n) for n in ("export-onnx", "lowering"))
 _REPLY_TOKENS = 200

@@ -9,7 +9,7 @@ import warnings
 
 import typer
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.tools.commands.bench import bench
 from lowering.tools.commands.check import check
 from lowering.tools.commands.export import export

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.tools.commands.options import Folder, Provider, Threads
 
 _DEFAULT_PROMPT = 512
@@ -29,8 +29,8 @@ def bench(
     threads: Threads = None,
 ) -> None:
     """Measure time to first token, tokens a second and peak memory."""
-    from lowering.tools.benchmarks.measuring import OurEngine, time_run
-    from lowering.tools.benchmarks.memory import peak_memory
+    from lowering.tools.measuring.memory import peak_memory
+    from lowering.tools.measuring.timing import OurEngine, time_run
 
     start = perf_counter()
     engine = OurEngine(folder, threads, provider, batch)

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from lowering.spec import Spec, is_matrix
-from lowering.targets import SPARE_SLOTS
+from lowering.model.spec import Spec, is_matrix
+from lowering.targets.records import SPARE_SLOTS
 from lowering.tools.commands.options import Revision, Source, WindowPolicy
 
 
 def check(source: Source, window_policy: WindowPolicy = "exact", revision: Revision = None) -> None:
     """Validate a config or a checkpoint, and print its shape, size and cache cost."""
-    from lowering.opening import open_source, source_weights
-    from lowering.passes.choose_cache_type import cache_type
+    from lowering.passes.caches.choose_cache_type import cache_type
+    from lowering.readers.loading import open_source, source_weights
 
     opened, spec = open_source(source, window_policy, revision)
     value_bytes = opened.config.weight_type.itemsize

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from lowering.passes.errors import LoweringError, inert
+from lowering.errors import LoweringError, inert
 from lowering.runtime.options import Options
 from lowering.runtime.reply import ReplyStream
 from lowering.runtime.session import Session

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from lowering.passes.choices import Precision
-from lowering.targets import TargetName
+from lowering.choices import Precision
+from lowering.targets.records import TargetName
 from lowering.tools.commands.options import Revision, Source, WindowPolicy
 from lowering.tools.commands.streams import tell
 
@@ -33,7 +33,7 @@ def export(
     from rich.filesize import decimal
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-    from lowering import exporter
+    from lowering.exporting import exporter
 
     console = Console(stderr=True)
     columns = "Writing weights", BarColumn(), DownloadColumn(), TimeRemainingColumn()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from lowering.passes import choices
+from lowering import choices
 
 Source = Annotated[
     str,

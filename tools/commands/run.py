@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import lowering
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.tools.commands.options import Folder, Provider, Threads
 from lowering.tools.commands.streams import tell
 

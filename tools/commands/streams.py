@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-from lowering.passes.errors import LoweringError, inert
+from lowering.errors import LoweringError, inert
 
 _READER_LEFT = 141  # what a shell reports of a program that SIGPIPE ended
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from lowering.passes.errors import inert
+from lowering.errors import inert
 from lowering.tools.commands.options import Folder, Provider, Revision, Source, Threads
 
 _FAILED = 1

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from lowering.passes.choices import Precision
-from lowering.passes.errors import LoweringError
+from lowering.choices import Precision
+from lowering.errors import LoweringError
 from lowering.paths import user_path
-from lowering.targets import TargetName
+from lowering.targets.records import TargetName
 from lowering.tools.commands.options import Revision
 from lowering.tools.commands.streams import tell
 
@@ -41,7 +41,7 @@ def view(
     gc.disable()
     from lowering.tools.viewer.formats import check_format, write_view
     from lowering.tools.viewer.output_file import check_replaceable
-    from lowering.tools.viewer.subject import open_subject
+    from lowering.tools.viewer.viewed_model import open_subject
 
     out = user_path(out)
     check_format(out, block)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
-from lowering.fingerprint import fingerprint
-from lowering.manifest import Manifest
-from lowering.passes.weights import Weight
-from lowering.spec import Spec
+from lowering.model.spec import Spec
+from lowering.storage.manifest import Manifest
 from lowering.tools.verify.report import Fault
+from lowering.weights.fingerprint import fingerprint
+from lowering.weights.lazy import Weight
 
 
 def manifest_notes(manifest: Manifest, spec: Spec, weights: Mapping[str, Weight]) -> Iterator[str]:

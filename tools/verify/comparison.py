@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from lowering.tools.verify.activation_store import Shelf
 from lowering.tools.verify.arithmetic import FEWEST_FOR_MEDIAN, Errors, judge, measure
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.products import judge_magnification
 from lowering.tools.verify.reference import Reference, runs
 from lowering.tools.verify.report import Check, Place
 from lowering.tools.verify.rounding import Floats, Rounding
-from lowering.tools.verify.shelf import Shelf
 from lowering.tools.verify.tracing import EMBEDDED, LOGITS, TRIMMED_LOGITS
 from lowering.tools.verify.window_edge import Edge, check_edge
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from lowering.checksums import weights_checksum
-from lowering.integrity import change_in
-from lowering.manifest import MODEL_FILE, WEIGHTS_FILE, Manifest
+from lowering.storage.checksums import weights_checksum
+from lowering.storage.integrity import change_in
+from lowering.storage.manifest import MODEL_FILE, WEIGHTS_FILE, Manifest
 from lowering.text.files import reading
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
+from lowering.model.spec import Spec
 from lowering.runtime.token_ids import padded
-from lowering.spec import Spec
 from lowering.text.files import read_text
 from lowering.text.tokenizer import load_tokenizer
 

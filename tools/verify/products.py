@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.weights import Weight
-from lowering.spec import is_matrix
+from lowering.model.spec import is_matrix
 from lowering.tools.verify.arithmetic import lengths
 from lowering.tools.verify.report import Check, Place
 from lowering.tools.verify.rounding import Floats, Rounding
 from lowering.tools.verify.stored import Stored
+from lowering.weights.lazy import Weight
 
 _SAMPLED_ROWS = 128
 _BYTE_NOISE = 0.005  # the share of a product that rounding either side to 8 bits usually costs

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowering.passes.weights import Weight
-from lowering.spec import Spec
+from lowering.model.spec import Spec
 from lowering.tools.verify.products import Product
 from lowering.tools.verify.rotary import speeds_and_amplitude
 from lowering.tools.verify.rounding import Floats, Rounding
+from lowering.weights.lazy import Weight
 
 _PIECE_ELEMENTS = 1 << 22
 _TOKENS_AT_ONCE = 512

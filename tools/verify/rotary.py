@@ -6,8 +6,8 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import NDArray
 
+from lowering.model.spec import Spec
 from lowering.rope import LinearScaling, Llama3Scaling, PerPairScaling, YarnScaling
-from lowering.spec import Spec
 
 
 def speeds_and_amplitude(spec: Spec) -> tuple[NDArray[np.float64], float]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.weights import FLOAT32
+from lowering.weights.lazy import FLOAT32
 
 Floats = NDArray[np.float32]
 

@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lowering.manifest import MODEL_FILE, WEIGHTS_FILE
-from lowering.ops.panels import PANEL_WIDTH, panel_count
-from lowering.ops.quantized import Layout
-from lowering.passes.errors import LoweringError
-from lowering.passes.weights import FLOAT32, Weight
+from lowering.errors import LoweringError
+from lowering.ops.cpu.panels import PANEL_WIDTH, panel_count
+from lowering.storage.manifest import MODEL_FILE, WEIGHTS_FILE
 from lowering.tools.verify.unpacking import from_nibbles, from_panels, from_quantized_panels
+from lowering.weights.layouts import Layout
+from lowering.weights.lazy import FLOAT32, Weight
 
 
 @dataclass(frozen=True)

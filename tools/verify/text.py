@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lowering.manifest import Manifest
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.readers.gguf.end_tokens import END_SPELLINGS
-from lowering.source import TextFiles
+from lowering.storage.manifest import Manifest
 from lowering.text.chat import ChatTemplate, load_chat_template
 from lowering.text.collect import TEXT_FILES
+from lowering.text.files import TextFiles
 from lowering.text.sampling_defaults import read_sampling_defaults
 from lowering.text.tokenizer import Tokenizer, load_tokenizer
 from lowering.tools.verify.probe import PASSAGE, has_tokenizer

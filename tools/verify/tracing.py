@@ -8,15 +8,15 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from lowering.manifest import MODEL_FILE, WEIGHTS_FILE, read_manifest
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.runtime.engine import Engine, load_engine, provider_list, reporting, session_options
 from lowering.runtime.sequence import Sequence
+from lowering.storage.manifest import MODEL_FILE, WEIGHTS_FILE, read_manifest
+from lowering.tools.verify.activation_store import Shelf
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.reference import runs
 from lowering.tools.verify.report import Fault, Place
 from lowering.tools.verify.rounding import Floats
-from lowering.tools.verify.shelf import Shelf
 
 EMBEDDED, LOGITS, TRIMMED_LOGITS = "token_embedding.output", "logits", "trimmed_logits"
 _CHUNK_TOKENS = 96

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.ops.panels import PANEL_WIDTH
-from lowering.ops.quantized import Layout, Quantized
+from lowering.ops.cpu.panels import PANEL_WIDTH
 from lowering.tools.verify.rounding import Floats
+from lowering.weights.layouts import Layout, Quantized
 
 
 def from_panels(panels: NDArray[Any]) -> NDArray[Any]:

@@ -11,16 +11,16 @@ import numpy as np
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
-from lowering.integrity import missing_files
+from lowering.errors import refuse
 from lowering.machine import thread_count
-from lowering.manifest import MODEL_FILE, Manifest, read_manifest
-from lowering.opening import open_source, source_weights
-from lowering.passes.errors import refuse
-from lowering.passes.weights import FLOAT16, FLOAT32, Weight
+from lowering.model.spec import Spec, is_matrix
 from lowering.paths import user_path
-from lowering.spec import Spec, is_matrix
-from lowering.targets import TARGETS, Target
+from lowering.readers.loading import open_source, source_weights
+from lowering.storage.integrity import missing_files
+from lowering.storage.manifest import MODEL_FILE, Manifest, read_manifest
+from lowering.targets.records import TARGETS, Target
 from lowering.text.files import reading
+from lowering.tools.verify.activation_store import Shelf
 from lowering.tools.verify.claims import manifest_faults, manifest_notes
 from lowering.tools.verify.comparison import LOGIT_ROWS, Comparison
 from lowering.tools.verify.files import changed_side_files, damaged_model_files
@@ -30,11 +30,11 @@ from lowering.tools.verify.quality import measure_quality
 from lowering.tools.verify.reference import Reference, runs
 from lowering.tools.verify.report import Check, Coverage, Fault, Place, Report, Window
 from lowering.tools.verify.rounding import Floats, Rounding
-from lowering.tools.verify.shelf import Shelf
 from lowering.tools.verify.stored import Stored, stored_weights
 from lowering.tools.verify.text import compare_text
 from lowering.tools.verify.tracing import LOGITS, run_export
 from lowering.tools.verify.weight_errors import check_weight, shape_faults
+from lowering.weights.lazy import FLOAT16, FLOAT32, Weight
 
 Progress = Callable[[str], None]
 

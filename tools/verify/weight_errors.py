@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.weights import BFLOAT16, FLOAT16, Weight
-from lowering.spec import is_matrix
+from lowering.model.spec import is_matrix
 from lowering.tools.verify.reference import read_rows
 from lowering.tools.verify.report import Check, Fault, Place
 from lowering.tools.verify.rounding import GROUP, Floats, in_groups
 from lowering.tools.verify.stored import Outliers, Stored
+from lowering.weights.lazy import BFLOAT16, FLOAT16, Weight
 
 _ROUNDED_TO = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _HALF_GAPS = {FLOAT16: (2**-11, 2**-25), BFLOAT16: (2**-8, 2**-134)}  # relative, and subnormal

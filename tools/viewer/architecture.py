@@ -19,7 +19,7 @@ from lowering.tools.viewer.structure import (
     identical_blocks,
     weights_of,
 )
-from lowering.tools.viewer.subject import Subject
+from lowering.tools.viewer.viewed_model import Subject
 from lowering.tools.viewer.wording import numbered, size_of
 
 

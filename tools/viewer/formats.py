@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.tools.viewer.architecture import architecture
 from lowering.tools.viewer.figure import Figure
 from lowering.tools.viewer.graph_files import dot, graphml
 from lowering.tools.viewer.output_file import write_signed
 from lowering.tools.viewer.sheets import sheets
-from lowering.tools.viewer.subject import Subject
 from lowering.tools.viewer.summary import facts
 from lowering.tools.viewer.svg import standalone_svg
+from lowering.tools.viewer.viewed_model import Subject
 from lowering.tools.viewer.web_page import page
 
 _PICTURES = ".svg", ".dot"

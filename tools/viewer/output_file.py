@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lowering.checksums import Checksum
-from lowering.passes.errors import LoweringError
-from lowering.staging import writing
+from lowering.errors import LoweringError
+from lowering.storage.checksums import Checksum
+from lowering.storage.staging import writing
 
 
 def check_replaceable(out: Path, force: bool) -> None:

@@ -5,7 +5,7 @@
 from lowering.tools.viewer.figure import Box, BoxKind
 from lowering.tools.viewer.snapshot import Node, Tensor
 from lowering.tools.viewer.structure import name_in_block
-from lowering.tools.viewer.subject import Subject
+from lowering.tools.viewer.viewed_model import Subject
 
 EMBEDDING, HEAD, PROJECTIONS = "Embedding", "Head", "Query, key, value"
 OUTPUT, FEED_FORWARD, GATE, BLEND = "Output projection", "Feed-forward", "LoopGate", "GatedResidual"

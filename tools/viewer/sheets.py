@@ -4,7 +4,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from lowering.spec import Spec
+from lowering.model.spec import Spec
 from lowering.tools.viewer.figure import Box, Figure, Frame, Link, LinkKind
 from lowering.tools.viewer.parts import BLENDING, GATING, kind_of, reach
 from lowering.tools.viewer.snapshot import Node, Place, Step, Tensor

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from lowering.passes.weights import WeightTensor
+from lowering.weights.lazy import WeightTensor
 
 Role = Literal["weight", "constant", "input", "computed"]
 Attribute = int | float | str

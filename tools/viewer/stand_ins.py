@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from lowering.passes.errors import LoweringError
-from lowering.passes.validate_sizes import LIMITS
-from lowering.passes.weights import Weight
-from lowering.source import Config
-from lowering.spec import Spec
-from lowering.validation import validated_spec
+from lowering.errors import LoweringError
+from lowering.model.spec import Spec
+from lowering.passes.checks.validate_sizes import LIMITS
+from lowering.readers.source import Config
+from lowering.readers.validation import validated_spec
+from lowering.weights.lazy import Weight
 
 # Where a fault names several fields, the earliest of these gives way: it decides the least.
 _STAND_INS: dict[str, Any] = {

@@ -2,7 +2,7 @@
 
 from lowering.tools.viewer.cost import costs, total
 from lowering.tools.viewer.structure import weights_of
-from lowering.tools.viewer.subject import Subject
+from lowering.tools.viewer.viewed_model import Subject
 from lowering.tools.viewer.wording import count, operations, size_of
 
 

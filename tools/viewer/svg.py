@@ -7,7 +7,7 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from lowering.tools.viewer.figure import Box, Figure, Frame
-from lowering.tools.viewer.layout import BOX_LINE, Rectangle, Route, lay_out
+from lowering.tools.viewer.geometry import BOX_LINE, Rectangle, Route, lay_out
 from lowering.tools.viewer.wording import printable
 
 _MARGIN, _LINE, _LETTER, _NARROWEST = 32, 19, 6.6, 760

@@ -9,15 +9,15 @@ import jinja2
 
 from lowering.ops.catalog import OPS
 from lowering.ops.record import DOMAIN
-from lowering.targets import TARGETS
+from lowering.targets.records import TARGETS
 from lowering.tools.viewer.architecture import architecture
 from lowering.tools.viewer.cost import Cost, costs
 from lowering.tools.viewer.figure import Figure
 from lowering.tools.viewer.sheets import sheets
 from lowering.tools.viewer.snapshot import Node, Place, Step, Tensor
-from lowering.tools.viewer.subject import Subject
 from lowering.tools.viewer.summary import facts
 from lowering.tools.viewer.svg import embedded_svg, page_file
+from lowering.tools.viewer.viewed_model import Subject
 from lowering.tools.viewer.wording import printable
 
 _STYLES = "figure.css", "page.css"

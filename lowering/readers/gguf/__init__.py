@@ -7,7 +7,7 @@ from lowering.readers.gguf.config import read_config
 from lowering.readers.gguf.parts import read_parts
 from lowering.readers.gguf.tensors import read_tensors
 from lowering.readers.gguf.text import read_text_files
-from lowering.source import Source
+from lowering.readers.source import Source
 
 
 def read_gguf(folder: Folder, file: str) -> Source:

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from lowering.ops.quantized import Layout, Quantized
+from lowering.weights.layouts import Layout, Quantized
 
 Bytes = NDArray[np.uint8]
 

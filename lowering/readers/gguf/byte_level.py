@@ -5,7 +5,7 @@ import reprlib
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
-from lowering.passes.errors import refuse
+from lowering.errors import refuse
 from lowering.readers.gguf.pre_tokenizers import Rule
 from lowering.readers.gguf.vocabulary import Vocabulary
 from lowering.text.json_vocabulary import framing_processor

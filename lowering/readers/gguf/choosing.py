@@ -2,7 +2,7 @@
 
 import re
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.readers.folder import Folder
 from lowering.readers.gguf.parts import first_part
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from gguf import GGMLQuantizationType
 
-from lowering.passes.errors import LoweringError
-from lowering.passes.weights import FLOAT32
+from lowering.errors import LoweringError
 from lowering.readers.draft import Draft
 from lowering.readers.gguf.architectures import ARCHITECTURES
 from lowering.readers.gguf.header import Header
@@ -17,7 +16,8 @@ from lowering.readers.gguf.lost_windows import restore_window
 from lowering.readers.gguf.ollama import EPSILON, HEAD_WIDTH, ROTATED_WIDTH, read_ollama_keys
 from lowering.readers.gguf.rope import ROPE_KEYS, read_rope
 from lowering.readers.gguf.weights import PLAIN_TYPES
-from lowering.source import Config
+from lowering.readers.source import Config
+from lowering.weights.lazy import FLOAT32
 
 KEYS = {
     "vocabulary_size": "vocab_size",

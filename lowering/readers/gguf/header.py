@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NoReturn
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
 from lowering.readers.folder import Folder
 from lowering.text.files import Document
 

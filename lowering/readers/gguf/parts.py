@@ -3,7 +3,7 @@
 import re
 import reprlib
 
-from lowering.passes.errors import LoweringError, refuse
+from lowering.errors import LoweringError, refuse
 from lowering.readers.folder import Folder
 from lowering.readers.gguf.header import Header, StoredTensor, read_header
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lowering.passes.validate_sizes import LIMITS
+from lowering.passes.checks.validate_sizes import LIMITS
 from lowering.readers.draft import Draft
 from lowering.readers.gguf.header import Header
 from lowering.readers.gguf.weights import PLAIN_TYPES

@@ -7,16 +7,16 @@ from functools import partial
 
 from rich.filesize import decimal
 
-from lowering.passes.errors import refuse
-from lowering.passes.weights import FLOAT32, Weight
+from lowering.errors import refuse
+from lowering.model.spec import Spec
+from lowering.readers.checkpoint_format import renamer
 from lowering.readers.gguf.architectures import ARCHITECTURES
 from lowering.readers.gguf.header import Header, StoredTensor
 from lowering.readers.gguf.rope import DIVISORS
 from lowering.readers.gguf.weights import is_dequantized, is_readable, lazy_weight, scaled
-from lowering.readers.layout import renamer
 from lowering.readers.rotary_rows import split_rotary_pairs
-from lowering.source import Tensors
-from lowering.spec import Spec
+from lowering.readers.source import Tensors
+from lowering.weights.lazy import FLOAT32, Weight
 
 _MODULES = {
     "token_embedding": "token_embd",

@@ -9,8 +9,7 @@ from lowering.readers.gguf.pre_tokenizers import RULES
 from lowering.readers.gguf.sampling import read_sampling
 from lowering.readers.gguf.sentencepiece_model import tokenizer_model
 from lowering.readers.gguf.vocabulary import Vocabulary, read_vocabulary
-from lowering.source import TextFiles
-from lowering.text.files import Document, reading
+from lowering.text.files import Document, TextFiles, reading
 from lowering.text.generation_config import with_end_tokens
 from lowering.text.settings import json_file
 from lowering.text.template import Template

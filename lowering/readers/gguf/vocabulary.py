@@ -8,7 +8,7 @@ from typing import Annotated
 from gguf import TokenType
 from pydantic import BaseModel, ConfigDict, FailFast, Field
 
-from lowering.passes.errors import refuse
+from lowering.errors import refuse
 from lowering.text.files import Document, reading
 
 _PREFIX = "tokenizer.ggml."

@@ -7,9 +7,9 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quant_shape_to_byte_shape
 from numpy.typing import NDArray
 
-from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32, Quantization, Weight
 from lowering.readers.gguf.blocks import LAYOUTS, unpack
 from lowering.readers.gguf.header import StoredTensor
+from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Quantization, Weight
 
 PLAIN_TYPES = {
     GGMLQuantizationType.F32: FLOAT32,

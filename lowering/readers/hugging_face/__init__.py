@@ -1,9 +1,9 @@
 """The Hugging Face layout: config.json and model.safetensors, as transformers reads them."""
 
+from lowering.model.spec import Spec
+from lowering.readers.checkpoint_format import Layout, renamer
 from lowering.readers.hugging_face.config import read_config
 from lowering.readers.hugging_face.families import COMMON_KEYS
-from lowering.readers.layout import Layout, renamer
-from lowering.spec import Spec
 
 _MODULES = {
     "token_embedding": "model.embed_tokens",

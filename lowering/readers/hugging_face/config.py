@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterator
 
-from lowering.passes.errors import refuse
-from lowering.passes.weights import BFLOAT16, FLOAT16, FLOAT32
+from lowering.errors import refuse
 from lowering.readers.draft import Draft
 from lowering.readers.hugging_face.families import COMMON_KEYS, FAMILIES, Family
 from lowering.readers.hugging_face.rope import read_rope
 from lowering.readers.hugging_face.unsupported import unsupported_settings
 from lowering.readers.hugging_face.windows import read_windows
-from lowering.source import Config
+from lowering.readers.source import Config
 from lowering.text.files import Document
+from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32
 
 _WEIGHT_TYPES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 

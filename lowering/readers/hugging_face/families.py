@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from lowering.spec import Architecture
+from lowering.model.spec import Architecture
 
 COMMON_KEYS = {
     "vocabulary_size": "vocab_size",

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from lowering.passes.errors import LoweringError
+from lowering.errors import LoweringError
+from lowering.model.spec import Spec
 from lowering.paths import user_path
 from lowering.readers.checkpoint import read_tensors
 from lowering.readers.folder import Folder
@@ -12,9 +13,8 @@ from lowering.readers.locating import locate
 from lowering.readers.lora.adapter import CONFIG_FILE, WEIGHTS_FILE, Adapter, read_changes
 from lowering.readers.lora.settings import Settings, read_settings
 from lowering.readers.shards import offers_weights
+from lowering.readers.source import Source, Tensors
 from lowering.readers.text import read_adapted_text
-from lowering.source import Source, Tensors
-from lowering.spec import Spec
 from lowering.text.files import reading
 
 _PICKLED_FILE = "adapter_model.bin"

@@ -3,16 +3,16 @@
 import re
 from dataclasses import dataclass, replace
 
-from lowering.passes.errors import refuse
-from lowering.passes.validate_tensors import validate_tensors
-from lowering.passes.weights import Weight
+from lowering.errors import refuse
+from lowering.model.spec import Spec, is_matrix
+from lowering.passes.checks.validate_tensors import validate_tensors
 from lowering.readers.folder import Folder
 from lowering.readers.hugging_face import HUGGING_FACE
 from lowering.readers.lora import arithmetic
 from lowering.readers.lora.settings import Settings
 from lowering.readers.shards import read_shards
-from lowering.source import Config, Tensors
-from lowering.spec import Spec, is_matrix
+from lowering.readers.source import Config, Tensors
+from lowering.weights.lazy import Weight
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 

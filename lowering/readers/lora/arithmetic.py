@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.passes.weights import FLOAT32, Weight
+from lowering.weights.lazy import FLOAT32, Weight
 
 Floats = NDArray[np.float32]
 

@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, PositiveInt, StrictBool, ValidationError
 
-from lowering.passes.errors import refuse
+from lowering.errors import refuse
 from lowering.text.files import Document
 
 _Value = TypeVar("_Value")

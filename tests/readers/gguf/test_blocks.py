@@ -11,9 +11,9 @@ from readers.running import IDS, PARITY, exported, logits_of, random_model
 from readers.tiny import CONFIG, load, refusal
 
 import lowering
-from lowering.passes.weights import BFLOAT16, FLOAT16
 from lowering.readers.gguf.blocks import unpack
-from lowering.targets import TARGETS
+from lowering.targets.records import TARGETS
+from lowering.weights.lazy import BFLOAT16, FLOAT16
 
 KINDS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
 WIDE = CONFIG | {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512}

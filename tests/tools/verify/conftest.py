@@ -5,8 +5,8 @@ import pytest
 from models import drawn, save_checkpoint
 
 import lowering
-from lowering.fingerprint import fingerprint
-from lowering.opening import open_source, source_weights
+from lowering.readers.loading import open_source, source_weights
+from lowering.weights.fingerprint import fingerprint
 
 # As many heads as a head is wide, so that a transposed gate still fits.
 LOOPED = lowering.Spec(

@@ -5,7 +5,7 @@ from loud_channels import with_loud_channels
 from models import save_checkpoint
 
 import lowering
-from lowering.passes import separate_outliers
+from lowering.passes.weights import separate_outliers
 from lowering.tools.verify.summary import summary
 from lowering.tools.verify.verification import verify
 

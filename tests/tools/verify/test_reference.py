@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from models import PARITY, expected
 
-from lowering.opening import open_source, source_weights
-from lowering.passes.weights import Weight
+from lowering.readers.loading import open_source, source_weights
 from lowering.rope import (
     LinearScaling,
     Llama3Scaling,
@@ -14,6 +13,7 @@ from lowering.rope import (
 from lowering.tools.verify import reference as module
 from lowering.tools.verify.reference import Reference
 from lowering.tools.verify.rotary import speeds_and_amplitude
+from lowering.weights.lazy import Weight
 
 
 def logits(reference, ids):

@@ -2,12 +2,12 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from lowering.ops.quantized import Layout
-from lowering.ops.quantized_panels import layout_attributes, sample_rows, to_quantized_panels
-from lowering.passes.quantize import quantize
-from lowering.passes.weights import Weight
+from lowering.ops.cpu.quantized_panels import layout_attributes, sample_rows, to_quantized_panels
+from lowering.quantizer.rows import quantize
 from lowering.tools.verify.stored import Stored, stored_weights
 from lowering.tools.verify.weight_errors import check_weight
+from lowering.weights.layouts import Layout
+from lowering.weights.lazy import Weight
 
 
 def graph_of(arrays, **attributes):

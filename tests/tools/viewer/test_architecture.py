@@ -2,8 +2,8 @@ import pytest
 from rich.filesize import decimal
 
 from lowering.tools.viewer.architecture import architecture
-from lowering.tools.viewer.layout import lay_out
-from lowering.tools.viewer.subject import open_subject
+from lowering.tools.viewer.geometry import lay_out
+from lowering.tools.viewer.viewed_model import open_subject
 
 DENSE = {"model_type": "qwen2", "loop_num": 1, "loop_window_size": None}
 

@@ -1,10 +1,10 @@
 import pytest
 
 import lowering
-from lowering.targets import TARGETS
+from lowering.targets.records import TARGETS
 from lowering.tools.viewer.cost import Cost, costs, total
 from lowering.tools.viewer.snapshot import Node, Tensor
-from lowering.tools.viewer.subject import open_subject
+from lowering.tools.viewer.viewed_model import open_subject
 
 WIDTH, KEYS, HIDDEN, VOCABULARY, BLOCKS, WINDOW = 64, 32, 96, 50, 3, 8
 MATRICES = 2 * BLOCKS * WIDTH * (2 * WIDTH + 2 * KEYS + 3 * HIDDEN) + VOCABULARY * WIDTH

@@ -9,9 +9,9 @@ import pygraphviz
 import pytest
 
 import lowering
-from lowering.targets import TARGETS
+from lowering.targets.records import TARGETS
 from lowering.tools.viewer.formats import check_format, write_view
-from lowering.tools.viewer.subject import open_subject
+from lowering.tools.viewer.viewed_model import open_subject
 
 MARKUP = "</script><script>document.title=2</script>\\"
 

@@ -3,7 +3,7 @@ from models import PARITY
 
 from lowering import LoweringError
 from lowering.tools.viewer.formats import write_view
-from lowering.tools.viewer.subject import open_subject
+from lowering.tools.viewer.viewed_model import open_subject
 
 
 @pytest.mark.parametrize("suffix", [".html", ".svg", ".dot", ".graphml"])

@@ -7,8 +7,8 @@ import lowering
 from lowering.tools.viewer.graph_files import dot
 from lowering.tools.viewer.sheets import sheets
 from lowering.tools.viewer.snapshot import Place
-from lowering.tools.viewer.subject import open_subject
 from lowering.tools.viewer.svg import embedded_svg
+from lowering.tools.viewer.viewed_model import open_subject
 
 
 @pytest.fixture(params=["source", "export"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lowering.tools.viewer.formats import write_view
-from lowering.tools.viewer.subject import open_subject
+from lowering.tools.viewer.viewed_model import open_subject
 
 LARGE = Path(__file__).parents[4] / "shared" / "configs" / "iquest-loop-40b.json"
 

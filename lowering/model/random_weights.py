@@ -1,0 +1,38 @@
+"""Seeded random weights, for trying an architecture that has no checkpoint."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowering.errors import LoweringError
+from lowering.model.spec import Spec
+from lowering.weights.lazy import Weight
+
+_ROWS_PER_DRAW = 32
+
+
+def random_weights(spec: Spec, seed: int, dtype: np.dtype[Any]) -> dict[str, Weight]:
+    """Scaled so that activations stay near 1 and gates spread over (0, 1)."""
+    if not isinstance(seed, int) or isinstance(seed, bool) or seed < 0:
+        raise LoweringError(f"the seed for random weights ({seed!r}) is not a whole number from 0")
+    return {name: _random(name, shape, seed, dtype) for name, shape in spec.weight_shapes().items()}
+
+
+def _random(name: str, shape: tuple[int, ...], seed: int, dtype: np.dtype[Any]) -> Weight:
+    mean = 1.0 if name.endswith(".scale") else 0.0
+    spread = shape[1] ** -0.5 if len(shape) == 2 else 0.1
+
+    def draw(index: int) -> NDArray[np.float32]:
+        # Each run of rows has its own seed, so its values do not depend on how the rest is read.
+        random = np.random.default_rng([seed, zlib.crc32(name.encode()), index])
+        return random.standard_normal((_ROWS_PER_DRAW, *shape[1:]), np.float32)
+
+    def rows(start: int, stop: int) -> NDArray[Any]:
+        first, skip = divmod(start, _ROWS_PER_DRAW)
+        drawn = np.concatenate([draw(i) for i in range(first, (stop - 1) // _ROWS_PER_DRAW + 1)])
+        values: NDArray[Any] = drawn[skip : skip + stop - start] * spread + mean
+        return values.astype(dtype)
+
+    return Weight(shape, dtype, rows)

@@ -1,0 +1,1 @@
+"""The quantizer: which layout each matrix gets, and the codes that fill it."""

@@ -1,0 +1,50 @@
+"""What a reader makes of a checkpoint. Nothing past the readers knows of its format."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lowering.model.spec import Spec
+from lowering.text.files import TextFiles
+from lowering.weights.lazy import FLOAT32, Weight
+
+
+@dataclass(frozen=True)
+class Config:
+    """A model's settings as they were read, not yet validated."""
+
+    origin: str
+    """The file, as faults name it."""
+    values: Mapping[str, Any]
+    """By the Spec's field names. What the file does not give is left out."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The file's name for each field, where it is not the Spec's own."""
+    faults: tuple[str, ...] = ()
+    """Settings that the reader refuses. They are reported with those that validation finds."""
+    weight_type: np.dtype[Any] = FLOAT32
+    """What the file says its weights are. It serves size estimates and random weights."""
+
+
+@dataclass(frozen=True)
+class Tensors:
+    origin: str
+    stored: Mapping[str, Weight]
+    """By the file's own names, less the harmless extras that the reader knows."""
+    stored_name: Callable[[str], str]
+    """The Spec's name for a weight -> the file's."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Only the config is read at once, so a bad one is refused before any weights download."""
+
+    config: Config
+    tensors: Callable[[Spec], Tensors] | None = None
+    """Given the validated Spec. None for a lone config."""
+    text: Callable[[], TextFiles] = TextFiles
+    remote: bool = False
+    """Whether `tensors` has to download."""
+    close: Callable[[], None] = lambda: None
+    """Is called after the last weight is read. It refuses a source whose files have changed."""

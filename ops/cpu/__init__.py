@@ -1,0 +1,1 @@
+"""Ops on matrices in the layouts that our CPU kernels stream."""

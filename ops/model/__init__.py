@@ -1,0 +1,1 @@
+"""The ops that a model's mathematics is written in."""

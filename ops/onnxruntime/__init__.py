@@ -1,0 +1,1 @@
+"""Ops whose bodies use onnxruntime's contrib ops, or read those ops' layouts."""

@@ -1,0 +1,1 @@
+"""Passes that check a model's settings or its graph, and change nothing."""

@@ -1,0 +1,1 @@
+"""Passes that move to onnxruntime's own fused ops, its contrib ops."""

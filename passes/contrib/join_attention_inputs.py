@@ -1,0 +1,70 @@
+"""Hand onnxruntime's attention one tensor of query, key and value, and let it rotate them.
+
+A step then has fewer nodes, and one product in place of three. The file keeps each weight apart,
+and onnxruntime joins them as it loads.
+"""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from lowering.graph.editing import insert_before, nodes_of, producer_of, replace
+from lowering.ops.model.positions import ROTARY_TABLE
+from lowering.ops.onnxruntime.attention import (
+    GROUP_ATTENTION,
+    JOIN,
+    ROTARY_GROUP_ATTENTION,
+    ROTARY_HEAD_WIDTH_STEP,
+    WHOLE_ROTARY_TABLE,
+)
+from lowering.ops.onnxruntime.products import BLOCK_LINEAR, STOCK_LINEAR
+from lowering.ops.standard import attributes_of, type_of
+
+_LARGEST_TABLE = 1 << 24
+
+
+def join_attention_inputs(model: ir.Model, on_device: bool) -> None:
+    graph = model.graph
+    (table,) = nodes_of(graph, ROTARY_TABLE)
+    frequencies = table.inputs[1]
+    # Padding can take a batch's columns past the context, but not to twice it.
+    length, pairs = 2 * int(graph.metadata_props["maximum_context"]), type_of(frequencies).width
+    if 2 * pairs % ROTARY_HEAD_WIDTH_STEP or length * pairs > _LARGEST_TABLE:
+        return
+    whole = insert_before(
+        table, WHOLE_ROTARY_TABLE, frequencies, **attributes_of(table), length=length
+    )
+
+    for attention in nodes_of(graph, GROUP_ATTENTION):
+        query, key, value, *rest = attention.inputs
+        if len(producer_of(query).successors()) > 1:
+            continue  # a later loop's gate and global branch need the rotated query too
+        parts = [producer_of(query).inputs[0], producer_of(key).inputs[0], value]
+        joined = _one_product(attention, parts)
+        if joined is None and on_device:
+            continue  # onnxruntime 1.30's CUDA Concat copies its sizes from the host in every run
+        joined = joined or insert_before(attention, JOIN, *parts, axis=2)
+        inputs = [*joined.outputs, *rest, *whole.outputs]
+        replace(attention, ROTARY_GROUP_ATTENTION, *inputs, **attributes_of(attention))
+    RemoveUnusedNodesPass()(model)
+
+
+def _one_product(place: ir.Node, parts: list[ir.Value | None]) -> ir.Node | None:
+    """None unless the parts are products of one kind, on weights that nothing else reads."""
+    products = list(map(producer_of, parts))
+    op = {STOCK_LINEAR.name: STOCK_LINEAR, BLOCK_LINEAR.name: BLOCK_LINEAR}.get(products[0].op_type)
+    kinds = {
+        (
+            node.op_type,
+            type_of(node.inputs[-1]).dtype,
+            *map(attributes_of(node).get, ("bits", "group")),
+        )
+        for node in products
+    }
+    weights = list(zip(*(node.inputs[1:] for node in products), strict=False))
+    if op is None or len(kinds) > 1 or any(w and len(w.uses()) > 1 for w in weights[0]):
+        return None
+    joined = [insert_before(place, JOIN, *three, axis=0).outputs[0] for three in weights]
+    attributes = attributes_of(products[0])
+    if op is BLOCK_LINEAR:
+        attributes["outputs"] = type_of(joined[0]).shape[0]
+    return insert_before(place, op, products[0].inputs[0], *joined, **attributes)

@@ -1,0 +1,1 @@
+"""Passes that replace several nodes with one of our ops."""

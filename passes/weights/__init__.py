@@ -1,0 +1,1 @@
+"""Passes that decide how the matrices are stored."""

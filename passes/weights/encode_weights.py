@@ -1,0 +1,82 @@
+"""Choose the type that each weight matrix is stored in."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from lowering.choices import Precision
+from lowering.errors import LoweringError
+from lowering.graph.editing import nodes_of, set_tensor, weight_of
+from lowering.ops.model.linear import EMBEDDING, LINEAR
+from lowering.passes.weights.separate_outliers import separate_outliers
+from lowering.quantizer.importance import Importance
+from lowering.quantizer.layout_choice import choose_layout
+from lowering.quantizer.rows import quantize
+from lowering.weights.layouts import Layout
+from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight, WeightTensor, all_finite
+
+_TYPES = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
+_BITS: dict[Precision, Literal[4, 8]] = {"int8": 8, "int4": 4}
+
+
+def matrices(graph: ir.Graph) -> list[ir.Value]:
+    """The initializers that products and embeddings read, each once."""
+    read = (node.inputs[1] for node in nodes_of(graph, LINEAR, EMBEDDING))
+    return [matrix for matrix in dict.fromkeys(read) if matrix is not None]
+
+
+def encode_weights(
+    model: ir.Model, precision: Precision, native: Collection[str], every_layout: bool
+) -> None:
+    """`keep` widens only a type that the target does not compute with."""
+    graph = model.graph
+    layouts = _new_layouts(graph, _BITS[precision], every_layout) if precision in _BITS else {}
+    if precision not in _TYPES:
+        coded = [m for m in matrices(graph) if m in layouts or weight_of(m).quantization]
+        separate_outliers(graph, coded)
+    importance = Importance(graph) if layouts else None
+    for matrix in matrices(graph):
+        weight, name = weight_of(matrix), str(matrix.name)
+        if importance and matrix in layouts:
+            columns = partial(importance.of, name, weight.shape[1])
+            weight = quantize(weight, layouts[matrix], columns, name)
+        elif precision in _TYPES:
+            weight = _converted(weight, precision, name)
+        elif ("quantized" if weight.quantization else weight.dtype.name) not in native:
+            weight = weight.widened()
+        set_tensor(matrix, WeightTensor(weight))
+
+
+def _new_layouts(
+    graph: ir.Graph, bits: Literal[4, 8], every_layout: bool
+) -> dict[ir.Value, Layout]:
+    """For the matrices that a layout can hold in fewer bits. The others are left to `keep`."""
+    layouts = {}
+    for matrix in matrices(graph):
+        layout, codes = choose_layout(matrix, bits, every_layout), weight_of(matrix).quantization
+        if layout and (codes is None or layout.bits < codes.layout.bits):
+            layouts[matrix] = layout
+    return layouts
+
+
+def _converted(weight: Weight, precision: Precision, name: str) -> Weight:
+    dtype = _TYPES[precision]
+
+    def convert(values: NDArray[Any]) -> NDArray[Any]:
+        with np.errstate(over="ignore"):
+            converted = values.astype(FLOAT32, copy=False).astype(dtype, copy=False)
+        if not all_finite(converted):
+            raise LoweringError(
+                f"weight {name} has values too large for {precision}; use the precision 'keep'"
+            )
+        return converted
+
+    return (
+        weight
+        if weight.dtype == dtype and not weight.quantization
+        else weight.mapped(convert, dtype)
+    )

@@ -1,0 +1,1 @@
+"""The measurements that `lowering bench` and the benchmarks share."""
