@@ -12,7 +12,7 @@ import lowering
 from lowering.exporting.genai import refresh_library
 from lowering.tools.benchmarks.accuracy import mean_kl
 from lowering.tools.verify.verification import verify
-from lowering.tools.viewer.viewed_model import open_subject
+from lowering.tools.viewer.viewed_model import open_viewed_model
 
 FORMATS = Path(__file__).parent / "formats"
 IDS, LOGITS = (rows[0] for rows in expected("loop-small"))
@@ -66,7 +66,7 @@ def test_a_released_export_runs_verifies_and_is_drawn(name):
     assert_as_released(RELEASED / name, name)
     source = RELEASED / name.partition("-")[0]
     assert verify(RELEASED / name, source, tokens=20, threads=1).passed
-    assert open_subject(str(RELEASED / name)).steps[-1].nodes
+    assert open_viewed_model(str(RELEASED / name)).steps[-1].nodes
 
 
 @pytest.mark.parametrize("name", ["looped", "windowed"])

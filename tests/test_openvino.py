@@ -11,7 +11,7 @@ from one_op import output_types, run_op
 import lowering
 from lowering.ops.catalog import one_node_model
 from lowering.ops.cpu.quantized_panels import CODE_PART
-from lowering.ops.onnxruntime.nbits import FROM_BLOCKS
+from lowering.ops.onnxruntime.nbits import FROM_NBITS
 from lowering.ops.record import DOMAIN
 from lowering.passes.inline_bodies import inline_bodies
 
@@ -29,7 +29,7 @@ def run_on_openvino():
     return run
 
 
-@pytest.mark.parametrize("op", [FROM_BLOCKS, CODE_PART], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [FROM_NBITS, CODE_PART], ids=lambda op: op.name)
 def test_codes_of_every_layout_unpack_as_on_onnxruntime(op, run_on_openvino, tmp_path):
     for seed in range(9, 15):  # these draw codes of 4, 5, 6 and 8 bits
         case = op.sample(np.random.default_rng(seed))

@@ -11,7 +11,7 @@ from lowering.weights.lazy import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class CheckpointFormat:
     config_file: str
     weights_file: str
     """The single file. Shards are listed in an index that is named after it."""
@@ -20,7 +20,7 @@ class Layout:
     read_config: Callable[[str, Document], Config]
     """(origin, the file's contents) -> its Config."""
     stored_name: Callable[[str], str] = lambda name: name
-    """The Spec's name for a weight -> the layout's."""
+    """The Spec's name for a weight -> the format's."""
     spellings: Callable[[str], list[str]] = lambda stored_name: [stored_name]
     """The names that a tensor may be stored under, its usual one first."""
     is_harmless: Callable[[Spec, str], bool] = lambda spec, stored_name: False

@@ -1,7 +1,7 @@
-"""Mistral's own layout: params.json and consolidated.safetensors."""
+"""Mistral's own format: params.json and consolidated.safetensors."""
 
 from lowering.model.spec import Spec
-from lowering.readers.checkpoint_format import Layout, renamer
+from lowering.readers.checkpoint_format import CheckpointFormat, renamer
 from lowering.readers.draft import Draft
 from lowering.readers.rotary_rows import split_rotary_pairs
 from lowering.readers.source import Config
@@ -89,7 +89,7 @@ def _arrange(spec: Spec, stored_name: str, weight: Weight) -> Weight:
     return weight
 
 
-MISTRAL = Layout(
+MISTRAL = CheckpointFormat(
     config_file="params.json",
     weights_file="consolidated.safetensors",
     typical_keys={"dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "rope_theta"},

@@ -1,10 +1,10 @@
-"""Our own layout: spec.json and model.safetensors, in the Spec's names."""
+"""Our own format: spec.json and model.safetensors, in the Spec's names."""
 
 import dataclasses
 import difflib
 
 from lowering.model.spec import Spec
-from lowering.readers.checkpoint_format import Layout
+from lowering.readers.checkpoint_format import CheckpointFormat
 from lowering.readers.source import Config
 from lowering.text.files import Document
 
@@ -21,7 +21,7 @@ def _unknown(key: str) -> str:
     return f"{key} is not a field of the Spec{''.join(hints)}"
 
 
-NATIVE = Layout(
+NATIVE = CheckpointFormat(
     config_file="spec.json",
     weights_file="model.safetensors",
     typical_keys=_FIELDS,

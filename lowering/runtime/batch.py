@@ -51,7 +51,7 @@ class Batch:
             # If this run is interrupted, it may have overwritten a ring's older entries.
             self.state = State(before.ids, before.mask)
         step = max(_CHUNK_TOKENS[self._engine.provider] // len(ids), _FEWEST_CHUNK_COLUMNS)
-        if self._engine.target.stock_ops and len(ids) > 1:
+        if self._engine.target.contrib_ops and len(ids) > 1:
             step = total  # onnxruntime's own attention continues a batch only a token at a time
         logits = [
             self._run(all_ids, all_mask, past, min(past + step, total), scored)

@@ -64,7 +64,7 @@ class Engine:
     @property
     def updates_in_place(self) -> bool:
         """Kernels, ours or onnxruntime's, can write a cache where they read it. Bodies cannot."""
-        return self.kernels or self.target.only_stock_ops
+        return self.kernels or self.target.only_contrib_ops
 
 
 def session_options(provider: str = "cpu") -> onnxruntime.SessionOptions:
@@ -91,7 +91,7 @@ def load_engine(
     kernels = kernels and _add_kernels(options, provider)
     spin = _SPIN_MICROSECONDS if kernels else _SPIN_MICROSECONDS_WITHOUT_KERNELS
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(spin))
-    if not (kernels or target.only_stock_ops):
+    if not (kernels or target.only_contrib_ops):
         _check_unpacking_fits(folder, manifest)
     path = folder.absolute() / MODEL_FILE  # a forked worker may have moved to another folder
     require_unicode(str(path), f"{folder}: onnxruntime cannot open it, as its path")

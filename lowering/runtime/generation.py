@@ -1,4 +1,4 @@
-"""The token loops: one sequence with guessing, and prompts that run as a batch."""
+"""The token loops: one sequence with speculation, and prompts that run as a batch."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -13,7 +13,7 @@ from lowering.runtime.engine import Engine
 from lowering.runtime.reply import FinishReason, Tokens
 from lowering.runtime.sampling import Sampler, Sampling
 from lowering.runtime.sequence import Sequence
-from lowering.runtime.speculation import Guesser
+from lowering.runtime.speculation import Speculator
 from lowering.runtime.token_ids import groups_by_length, padded
 
 _MOST_SHARED_STEPS = 32  # a reply may end long before its limit
@@ -46,14 +46,14 @@ class Generation:
         """Yield the new tokens, less the end token. What `sequence` holds is not run again.
 
         Every token is picked from the model's own logits, and a guess only decides whether the
-        next row of logits can be used. So guessing changes nothing but the speed.
+        next row of logits can be used. So speculation changes nothing but the speed.
         """
         room = self.room(len(prompt))
         shared = zip(sequence.ids, prompt[:-1], strict=False)
         kept = next((i for i, (a, b) in enumerate(shared) if a != b), len(prompt[:-1]))
         sequence.rewind(min(kept, len(sequence)))
         rows, guesses = sequence.feed(prompt[len(sequence) :])[None], list[int]()
-        sampler, guesser = self._sampler(prompt), Guesser(prompt)
+        sampler, speculator = self._sampler(prompt), Speculator(prompt)
         while room:
             for right, logits in enumerate(rows):
                 token = sampler.pick(logits)
@@ -62,13 +62,13 @@ class Generation:
                 with sequence.left_alone():
                     yield token
                 room -= 1
-                guesser.append(token)
+                speculator.append(token)
                 if guesses[right : right + 1] != [token]:
                     break
-            guesser.settle(len(guesses), right)
+            speculator.settle(len(guesses), right)
             sequence.rewind(len(sequence) - len(guesses) + right)
             if room:
-                guesses = guesser.guess(room - 1) if self.guess else []
+                guesses = speculator.guess(room - 1) if self.guess else []
                 rows = sequence.score([token, *guesses])
         return self._limit(prompt)
 

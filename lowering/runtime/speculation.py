@@ -1,8 +1,8 @@
-"""Guess the next tokens from repeats in the context, so that one pass can check several.
+"""Speculative decoding: guess the next tokens from repeats, so that one pass can check several.
 
-Each guess makes its pass a little slower, and each right one saves a whole pass. The guesser keeps
-an account of both, in passes, and never stakes more than it has won plus a small allowance. So
-where guesses miss, the loss is at most that allowance.
+Each guess makes its pass a little slower, and each right one saves a whole pass. The speculator
+keeps an account of both, in passes, and never stakes more than it has won plus a small allowance.
+So where guesses miss, the loss is at most that allowance.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _ALLOWANCE = 0.02  # for each token
 _MOST_CREDIT = 2 * SPARE_SLOTS * _COST
 
 
-class Guesser:
+class Speculator:
     def __init__(self, context: Iterable[int]) -> None:
         self._tokens = list(context)
         keys = zip(*(self._tokens[i:-1] for i in range(_KEY_TOKENS)), strict=False)

@@ -16,7 +16,7 @@ from lowering.passes.caches.move_padding import move_padding, move_padding_on_de
 from lowering.passes.caches.trim_positions import trim_positions
 from lowering.passes.checks.verify_graph import verify_graph
 from lowering.passes.contrib.join_attention_inputs import join_attention_inputs
-from lowering.passes.contrib.use_contrib_ops import use_stock_ops
+from lowering.passes.contrib.use_contrib_ops import use_contrib_ops
 from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fusions.fuse_loop_attention import fuse_loop_attention
 from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
@@ -26,7 +26,7 @@ from lowering.passes.rounding.narrow_activations import choose_activation_type, 
 from lowering.passes.rounding.pad_rotary_table import pad_rotary_table
 from lowering.passes.weights.encode_weights import encode_weights
 from lowering.passes.weights.pack_panels import pack_panels
-from lowering.passes.weights.store_as_nbits import split_blocks
+from lowering.passes.weights.store_as_nbits import store_as_nbits
 from lowering.targets.records import SPARE_SLOTS, Target
 
 
@@ -36,7 +36,7 @@ def lower(model: ir.Model, target: Target, precision: Precision) -> None:
         verify_graph(model)
     if not target.own_ops:
         inline_bodies(model)
-    elif target.stock_ops:
+    elif target.contrib_ops:
         inline_bodies(model, {name for name, op in OPS.items() if target.provider in op.kernels})
     embed_bodies(model)
     RemoveUnusedNodesPass()(model)
@@ -67,11 +67,11 @@ def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[st
         pad_rotary_table(model)
         yield "pad_rotary_table"
     else:
-        split_blocks(model, target.stock_ops, narrow=target.on_device)
-        yield "split_blocks"
-    if target.stock_ops:
-        use_stock_ops(model, target.on_device)
-        yield "use_stock_ops"
+        store_as_nbits(model, target.contrib_ops, narrow=target.on_device)
+        yield "store_as_nbits"
+    if target.contrib_ops:
+        use_contrib_ops(model, target.on_device)
+        yield "use_contrib_ops"
         join_attention_inputs(model, target.on_device)
         yield "join_attention_inputs"
     if computed_in != ir.DataType.FLOAT:
@@ -85,13 +85,15 @@ def _cache_in_place(model: ir.Model, target: Target, computed_in: ir.DataType) -
     if target.on_device:
         move_padding_on_device(model)
     else:
-        move_padding(model, to_the_left=not target.stock_ops)
+        move_padding(model, to_the_left=not target.contrib_ops)
     yield "move_padding"
     # onnxruntime's attention keeps its cache in the type that it computes in.
-    add_in_place_caches(model, computed_in if target.stock_ops else choose_cache_type(model.graph))
+    add_in_place_caches(
+        model, computed_in if target.contrib_ops else choose_cache_type(model.graph)
+    )
     yield "add_caches"
     if target.on_device:
         fuse_loop_attention(model)
         yield "fuse_loop_attention"
-    trim_positions(model, SPARE_SLOTS, padded_on_the_right=target.stock_ops)
+    trim_positions(model, SPARE_SLOTS, padded_on_the_right=target.contrib_ops)
     yield "trim_positions"

@@ -24,7 +24,7 @@ class Target:
     """The execution provider that it is made for. Every target also runs on the CPU's."""
     own_ops: bool
     """Whether our ops stay in the file, each with its body, for our kernels to run."""
-    stock_ops: bool
+    contrib_ops: bool
     """Whether it uses onnxruntime's own fused ops, whose attention takes padding on the right."""
     in_place_cache: bool
     """Caches of a fixed size, and logits only where they are wanted. Otherwise caches grow."""
@@ -41,9 +41,9 @@ class Target:
         return self.provider != "cpu"
 
     @property
-    def only_stock_ops(self) -> bool:
+    def only_contrib_ops(self) -> bool:
         """Whether onnxruntime's own fused kernels do all the work, so that no body has to."""
-        return self.stock_ops and not self.own_ops
+        return self.contrib_ops and not self.own_ops
 
     def rings(self, spec: Spec) -> dict[int, int]:
         """The window of each cache that is a ring, by the cache's number."""
@@ -59,7 +59,7 @@ TARGETS: dict[TargetName, Target] = {
     "cpu": Target(
         provider="cpu",
         own_ops=True,
-        stock_ops=False,
+        contrib_ops=False,
         in_place_cache=True,
         rings_from_loop=0,
         weight_types=_EVERY_TYPE,
@@ -68,7 +68,7 @@ TARGETS: dict[TargetName, Target] = {
     "cuda": Target(
         provider="cuda",
         own_ops=True,
-        stock_ops=True,
+        contrib_ops=True,
         in_place_cache=True,
         rings_from_loop=1,
         weight_types=_EVERY_TYPE,
@@ -77,7 +77,7 @@ TARGETS: dict[TargetName, Target] = {
     "ort": Target(
         provider="cpu",
         own_ops=False,
-        stock_ops=True,
+        contrib_ops=True,
         in_place_cache=True,
         rings_from_loop=None,
         weight_types=frozenset({"float32", "quantized"}),
@@ -86,7 +86,7 @@ TARGETS: dict[TargetName, Target] = {
     "onnx": Target(
         provider="cpu",
         own_ops=False,
-        stock_ops=False,
+        contrib_ops=False,
         in_place_cache=False,
         rings_from_loop=None,
         weight_types=frozenset({"float32", "quantized"}),

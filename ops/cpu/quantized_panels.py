@@ -107,7 +107,7 @@ def CodePart(lines: Tensor, first_line: Tensor, width: Tensor) -> Tensor:
     held_in = op.Where(width > 0, first_line + op.Mod(quads, line_count), 0)
     shifts = op.Cast(op.Unsqueeze(quads / line_count * width, [1, 2]), to=TensorProto.UINT8)
     mask = op.Cast(op.Pow(2.0, op.Cast(width, to=TensorProto.FLOAT)) - 1.0, to=TensorProto.UINT8)
-    # The mask comes first, for the reason that `FromBlocks` gives.
+    # The mask comes first, for the reason that `FromNBits` gives.
     masks = op.BitShift(mask, shifts, direction="LEFT")
     masked = op.BitwiseAnd(op.Gather(lines, held_in, axis=2), masks)
     return op.BitShift(masked, shifts, direction="RIGHT")

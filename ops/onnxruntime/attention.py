@@ -1,4 +1,4 @@
-"""Ops whose bodies are stock onnxruntime's GroupQueryAttention, and what feeds it."""
+"""Ops whose bodies are onnxruntime's GroupQueryAttention, and what feeds it."""
 
 import numpy as np
 from numpy.random import Generator

@@ -1,4 +1,4 @@
-"""Ops on a quantized matrix stored as stock onnxruntime's MatMulNBits takes it.
+"""Ops on a quantized matrix stored as onnxruntime's MatMulNBits takes it.
 
 `codes` is bytes of [out, groups, group * bits / 8], at 4 bits (the low half of a byte first) or 8.
 A weight is scale * (code - 2 ** (bits - 1)) + offset, with float32 scales of [out, groups], and
@@ -19,11 +19,11 @@ from lowering.ops.samples import size
 from lowering.weights.layouts import Layout, Quantized
 
 
-def block_bits(layout: Layout) -> int:
+def stored_bits(layout: Layout) -> int:
     return 4 if layout.bits == 4 else 8
 
 
-def to_blocks(
+def to_nbits(
     rows: Quantized,
 ) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]]:
     """Codes, scales and offsets. Codes of 5 and 6 bits are stored in 8, with no loss."""
@@ -36,7 +36,7 @@ def to_blocks(
     return packed.astype(np.uint8, copy=False), scales, offsets
 
 
-def FromBlocks(codes: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Tensor:
+def FromNBits(codes: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Tensor:
     """Any axes may stand in the place of `out`."""
     # onnxruntime holds every step of this at once as it loads, so few of them are in float32.
     shifts = op.Cast(op.Range(op.Constant(value_int=0), 8, bits), to=TensorProto.UINT8)
@@ -50,37 +50,37 @@ def FromBlocks(codes: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Ten
     return op.Reshape(values, op.Concat(op.Shape(scales, end=-1), [-1], axis=0))
 
 
-def _from_blocks_rule(codes: Type, scales: Type, offsets: Type, bits: int) -> Type:
+def _from_nbits_rule(codes: Type, scales: Type, offsets: Type, bits: int) -> Type:
     require(
         codes.shape[:-1] == scales.shape and offsets.width in (1, scales.width), "[out, groups]"
     )
     return Type(ir.DataType.FLOAT, (*scales.shape[:-1], scales.width * codes.width * 8 // bits))
 
 
-def blocks_case(rows: Quantized, *others: NDArray[Any]) -> Case:
-    return Case([*others, *to_blocks(rows)], {"bits": block_bits(rows.layout)})
+def nbits_case(rows: Quantized, *others: NDArray[Any]) -> Case:
+    return Case([*others, *to_nbits(rows)], {"bits": stored_bits(rows.layout)})
 
 
 def BlockEmbedding(
     ids: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor, bits: int
 ) -> Tensor:
     """Only the rows that are asked for are unpacked."""
-    return own.FromBlocks(
+    return own.FromNBits(
         op.Gather(codes, ids), op.Gather(scales, ids), op.Gather(offsets, ids), bits=bits
     )
 
 
 def _block_embedding_rule(ids: Type, codes: Type, scales: Type, offsets: Type, bits: int) -> Type:
-    table = _from_blocks_rule(codes, scales, offsets, bits)
+    table = _from_nbits_rule(codes, scales, offsets, bits)
     return Type(table.dtype, (*ids.shape, table.width))
 
 
 def _block_embedding_sample(random: Generator) -> Case:
     rows = sample_rows(random)
-    return blocks_case(
+    return nbits_case(
         rows, random.integers(len(rows.codes), size=(size(random, 3), size(random, 9)))
     )
 
 
-FROM_BLOCKS = Op(FromBlocks, _from_blocks_rule, lambda random: blocks_case(sample_rows(random)))
+FROM_NBITS = Op(FromNBits, _from_nbits_rule, lambda random: nbits_case(sample_rows(random)))
 BLOCK_EMBEDDING = Op(BlockEmbedding, _block_embedding_rule, _block_embedding_sample, CUDA)

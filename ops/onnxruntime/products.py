@@ -1,4 +1,4 @@
-"""Ops whose bodies are stock onnxruntime's fused products and norms. They are always inlined."""
+"""Ops whose bodies are onnxruntime's fused products and norms. They are always inlined."""
 
 from typing import Any
 
@@ -7,18 +7,18 @@ from onnxscript.values import Opset
 
 from lowering.ops.cpu.quantized_panels import sample_rows
 from lowering.ops.model.linear import LINEAR
-from lowering.ops.onnxruntime.nbits import block_bits, to_blocks
+from lowering.ops.onnxruntime.nbits import stored_bits, to_nbits
 from lowering.ops.record import Case, Op, Tensor, Type, op, require
 from lowering.ops.samples import activations, normal, size
 
 microsoft: Any = Opset("com.microsoft", 1)
 
 
-def StockLinear(x: Tensor, weight: Tensor) -> Tensor:
+def ContribLinear(x: Tensor, weight: Tensor) -> Tensor:
     return microsoft.FusedMatMul(x, op.CastLike(weight, x), transB=1)
 
 
-def BlockLinear(
+def NBitsLinear(
     x: Tensor,
     codes: Tensor,
     scales: Tensor,
@@ -34,7 +34,7 @@ def BlockLinear(
     )
 
 
-def _block_linear_rule(
+def _nbits_linear_rule(
     x: Type,
     codes: Type,
     scales: Type,
@@ -49,17 +49,17 @@ def _block_linear_rule(
     return x.with_width(outputs)
 
 
-def _block_linear_sample(random: Generator) -> Case:
+def _nbits_linear_sample(random: Generator) -> Case:
     rows = sample_rows(random)
     (outputs, inputs), layout = rows.codes.shape, rows.layout
     sizes = {
         "inputs": inputs,
         "outputs": outputs,
-        "bits": block_bits(layout),
+        "bits": stored_bits(layout),
         "group": layout.group,
         "accuracy": 4,
     }
-    return Case([activations(random, inputs), *to_blocks(rows)[:2]], sizes)
+    return Case([activations(random, inputs), *to_nbits(rows)[:2]], sizes)
 
 
 def AddNorm(a: Tensor, b: Tensor, scale: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -82,6 +82,6 @@ def _add_norm_sample(random: Generator) -> Case:
     return Case([a, normal(random, *a.shape), normal(random, a.shape[2])], {"epsilon": 1e-5})
 
 
-STOCK_LINEAR = Op(StockLinear, LINEAR.rule, LINEAR.sample)
-BLOCK_LINEAR = Op(BlockLinear, _block_linear_rule, _block_linear_sample)
+CONTRIB_LINEAR = Op(ContribLinear, LINEAR.rule, LINEAR.sample)
+NBITS_LINEAR = Op(NBitsLinear, _nbits_linear_rule, _nbits_linear_sample)
 ADD_NORM = Op(AddNorm, _add_norm_rule, _add_norm_sample)

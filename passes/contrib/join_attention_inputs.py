@@ -16,7 +16,7 @@ from lowering.ops.onnxruntime.attention import (
     ROTARY_HEAD_WIDTH_STEP,
     WHOLE_ROTARY_TABLE,
 )
-from lowering.ops.onnxruntime.products import BLOCK_LINEAR, STOCK_LINEAR
+from lowering.ops.onnxruntime.products import CONTRIB_LINEAR, NBITS_LINEAR
 from lowering.ops.standard import attributes_of, type_of
 
 _LARGEST_TABLE = 1 << 24
@@ -51,7 +51,9 @@ def join_attention_inputs(model: ir.Model, on_device: bool) -> None:
 def _one_product(place: ir.Node, parts: list[ir.Value | None]) -> ir.Node | None:
     """None unless the parts are products of one kind, on weights that nothing else reads."""
     products = list(map(producer_of, parts))
-    op = {STOCK_LINEAR.name: STOCK_LINEAR, BLOCK_LINEAR.name: BLOCK_LINEAR}.get(products[0].op_type)
+    op = {CONTRIB_LINEAR.name: CONTRIB_LINEAR, NBITS_LINEAR.name: NBITS_LINEAR}.get(
+        products[0].op_type
+    )
     kinds = {
         (
             node.op_type,
@@ -65,6 +67,6 @@ def _one_product(place: ir.Node, parts: list[ir.Value | None]) -> ir.Node | None
         return None
     joined = [insert_before(place, JOIN, *three, axis=0).outputs[0] for three in weights]
     attributes = attributes_of(products[0])
-    if op is BLOCK_LINEAR:
+    if op is NBITS_LINEAR:
         attributes["outputs"] = type_of(joined[0]).shape[0]
     return insert_before(place, op, products[0].inputs[0], *joined, **attributes)

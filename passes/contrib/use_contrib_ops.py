@@ -1,4 +1,4 @@
-"""Move attention, matrix products and residual norms onto stock onnxruntime's fused ops."""
+"""Move attention, matrix products and residual norms onto onnxruntime's contrib ops."""
 
 import onnx_ir as ir
 
@@ -17,13 +17,13 @@ from lowering.ops.onnxruntime.attention import (
     SHARED_ATTENTION,
     WIDEST_CUDA_HEAD,
 )
-from lowering.ops.onnxruntime.products import ADD_NORM, STOCK_LINEAR
+from lowering.ops.onnxruntime.products import ADD_NORM, CONTRIB_LINEAR
 from lowering.ops.record import Op
 from lowering.ops.standard import type_of
 from lowering.passes.caches.move_padding import last_places
 
 
-def use_stock_ops(model: ir.Model, on_device: bool) -> None:
+def use_contrib_ops(model: ir.Model, on_device: bool) -> None:
     graph = model.graph
     attentions = nodes_of(graph, CACHED_ATTENTION, ATTENTION)
     cache = type_of(attentions[0].inputs[3])
@@ -34,7 +34,7 @@ def use_stock_ops(model: ir.Model, on_device: bool) -> None:
     for node in attentions:
         _replace_attention(node, appending, last, columns)
     for node in nodes_of(graph, LINEAR):
-        replace(node, STOCK_LINEAR, *node.inputs)
+        replace(node, CONTRIB_LINEAR, *node.inputs)
     for node in nodes_of(graph, RMS_NORM):
         _fuse_residual(node)
 

@@ -18,8 +18,8 @@ from lowering.graph.editing import (
     weight_of,
 )
 from lowering.ops.model.linear import EMBEDDING
-from lowering.ops.onnxruntime.nbits import BLOCK_EMBEDDING, FROM_BLOCKS, block_bits, to_blocks
-from lowering.ops.onnxruntime.products import BLOCK_LINEAR, STOCK_LINEAR
+from lowering.ops.onnxruntime.nbits import BLOCK_EMBEDDING, FROM_NBITS, stored_bits, to_nbits
+from lowering.ops.onnxruntime.products import CONTRIB_LINEAR, NBITS_LINEAR
 from lowering.ops.standard import type_of
 from lowering.passes.weights.encode_weights import matrices
 from lowering.weights.layouts import Layout
@@ -29,8 +29,8 @@ from lowering.weights.lazy import FLOAT16, FLOAT32, Quantization, Weight, Weight
 _DELAY = 16
 
 
-def split_blocks(model: ir.Model, stock_ops: bool, narrow: bool) -> None:
-    """With `stock_ops` products read the codes. Without, the matrix is unpacked in the graph.
+def store_as_nbits(model: ir.Model, contrib_ops: bool, narrow: bool) -> None:
+    """With `contrib_ops` products read the codes. Without, the matrix is unpacked in the graph.
 
     With `narrow`, scales are stored as float16 in the layouts where that holds them exactly.
     """
@@ -51,7 +51,7 @@ def split_blocks(model: ir.Model, stock_ops: bool, narrow: bool) -> None:
         else:
             zeros = np.zeros((weight.shape[0], 1), FLOAT32)
             offsets = shared_constant(graph, f"zeros[{len(zeros)}]", zeros)
-        _redirect_readers(layout, stock_ops, narrow, codes, scales, offsets)
+        _redirect_readers(layout, contrib_ops, narrow, codes, scales, offsets)
 
         delayed += [scales, offsets]
         for value in [codes, *(delayed.popleft() for _ in range(len(delayed) - _DELAY))]:
@@ -62,13 +62,13 @@ def split_blocks(model: ir.Model, stock_ops: bool, narrow: bool) -> None:
 
 def _redirect_readers(
     layout: Layout,
-    stock_ops: bool,
+    contrib_ops: bool,
     narrow: bool,
     codes: ir.Value,
     scales: ir.Value,
     offsets: ir.Value,
 ) -> None:
-    bits, (outputs, groups) = block_bits(layout), map(int, type_of(scales).shape)
+    bits, (outputs, groups) = stored_bits(layout), map(int, type_of(scales).shape)
     sizes = {"inputs": groups * layout.group, "outputs": outputs, "group": layout.group}
     # Only the CPU provider heeds it. At 4 it gives wrong sums where it widens float16 scales.
     sizes["accuracy"] = 0 if narrow else 4
@@ -77,15 +77,15 @@ def _redirect_readers(
         x = node.inputs[0]
         if node.op_type == EMBEDDING.name:
             replace(node, BLOCK_EMBEDDING, x, codes, _widened(node, scales), offsets, bits=bits)
-        elif not stock_ops:
+        elif not contrib_ops:
             if unpacked is None:
-                unpacked = insert_before(node, FROM_BLOCKS, codes, scales, offsets, bits=bits)
+                unpacked = insert_before(node, FROM_NBITS, codes, scales, offsets, bits=bits)
             node.replace_input_with(1, unpacked.outputs[0])
         elif layout.offsets:
-            product = insert_before(node, BLOCK_LINEAR, x, codes, scales, bits=bits, **sizes)
+            product = insert_before(node, NBITS_LINEAR, x, codes, scales, bits=bits, **sizes)
             replace(node, "Add", *product.outputs, _offset_term(node, offsets, groups))
         else:
-            replace(node, BLOCK_LINEAR, x, codes, scales, bits=bits, **sizes)
+            replace(node, NBITS_LINEAR, x, codes, scales, bits=bits, **sizes)
 
 
 def _widened(reader: ir.Node, scales: ir.Value) -> ir.Value:
@@ -103,7 +103,7 @@ def _offset_term(linear: ir.Node, offsets: ir.Value, groups: int) -> ir.Value:
     (sums,) = insert_before(
         linear, "ReduceSum", grouped, shared_integers(graph, 3), keepdims=0
     ).outputs
-    return insert_before(linear, STOCK_LINEAR, sums, offsets).outputs[0]
+    return insert_before(linear, CONTRIB_LINEAR, sums, offsets).outputs[0]
 
 
 class _Parts:
@@ -124,11 +124,11 @@ class _Parts:
             terms = Weight(self._shape, FLOAT32, partial(self._terms, part))
             return WeightTensor(terms.mapped(lambda rows: rows.astype(dtype, copy=False), dtype))
         layout = self._quantization.layout
-        shape = (*self._shape, layout.group * block_bits(layout) // 8)
+        shape = (*self._shape, layout.group * stored_bits(layout) // 8)
         return WeightTensor(Weight(shape, np.dtype(np.uint8), self._codes))
 
     def _codes(self, start: int, stop: int) -> NDArray[Any]:
-        parts = to_blocks(self._quantization.rows(start, stop))
+        parts = to_nbits(self._quantization.rows(start, stop))
         for part, rows in self._kept.items():
             if len(rows) == start:
                 rows.extend(parts[part])
@@ -137,7 +137,7 @@ class _Parts:
     def _terms(self, part: int, start: int, stop: int) -> NDArray[Any]:
         rows = self._kept[part]
         if len(rows) < stop:
-            return to_blocks(self._quantization.rows(start, stop))[part]
+            return to_nbits(self._quantization.rows(start, stop))[part]
         if stop == self._shape[0]:
             self._kept[part] = []
         return np.stack(rows[start:stop])

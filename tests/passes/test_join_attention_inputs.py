@@ -32,4 +32,4 @@ def op_counts(spec, precision):
 def test_inputs_are_joined_only_where_that_is_possible_and_free(spec, precision, joined, products):
     counts = op_counts(spec, precision)
     assert counts["RotaryGroupAttention"] == joined
-    assert counts["StockLinear"] + counts["BlockLinear"] == products
+    assert counts["ContribLinear"] + counts["NBitsLinear"] == products

@@ -109,7 +109,7 @@ def test_unusual_heads_match_or_are_refused_at_export(tmp_path, target, heads, g
     sizes = {"num_attention_heads": heads, "num_key_value_heads": groups, "head_dim": width}
     model = random_model(tmp_path, BASE | MISTRAL | sizes)
     model.save_pretrained(tmp_path)
-    if TARGETS[target].stock_ops and width % 8:
+    if TARGETS[target].contrib_ops and width % 8:
         with pytest.raises(LoweringError, match=str(width)):
             exported(tmp_path, tmp_path, target)
         assert not (tmp_path / "export").exists()

@@ -6,7 +6,7 @@ from models import DENSE, LOOPED, RUNTIMES, WINDOWED
 
 import lowering
 from lowering.runtime.cache import Cache
-from lowering.runtime.speculation import Guesser
+from lowering.runtime.speculation import Speculator
 
 # With no ids beyond the tokenizer's, each token is one character.
 DENSE, LOOPED, WINDOWED = (
@@ -102,11 +102,11 @@ def test_guessing_saves_passes_and_changes_no_text(session_of, passes, spec, tem
 @pytest.mark.parametrize("seed", range(5))
 def test_guesses_that_always_miss_stay_within_the_allowance(seed):
     random = np.random.default_rng(seed)
-    guesser, wasted = Guesser(random.integers(3, size=50).tolist()), 0
+    speculator, wasted = Speculator(random.integers(3, size=50).tolist()), 0
     for _ in range(3000):
-        guesses = guesser.guess(16)
-        guesser.append(random.choice([token for token in range(3) if [token] != guesses[:1]]))
-        guesser.settle(len(guesses), 0)
+        guesses = speculator.guess(16)
+        speculator.append(random.choice([token for token in range(3) if [token] != guesses[:1]]))
+        speculator.settle(len(guesses), 0)
         wasted += len(guesses)
     assert 0 < wasted <= 3000 * 0.07
 

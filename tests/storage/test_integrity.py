@@ -12,7 +12,7 @@ import lowering
 from lowering import LoweringError
 from lowering.storage import checksums
 from lowering.tools.verify.verification import verify
-from lowering.tools.viewer.viewed_model import open_subject
+from lowering.tools.viewer.viewed_model import open_viewed_model
 
 LOOP_SMALL = PARITY / "loop-small"
 
@@ -153,5 +153,5 @@ def test_a_tilde_is_the_home_folder_in_every_path(talker, tmp_path, monkeypatch)
     assert lowering.Trainer(source).save(Path("~/tuned")) == tmp_path / "tuned"
     assert lowering.Session("~/tiny").generate("a", 1)
     assert verify("~/tiny", source, text=Path("~/text"), threads=1).passed
-    assert open_subject("~/tiny").title == "tiny"
+    assert open_viewed_model("~/tiny").title == "tiny"
     assert not list(Path().iterdir())

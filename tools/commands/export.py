@@ -16,7 +16,7 @@ def export(
     out: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")],
     target: Annotated[
         TargetName,
-        Option(help="cpu, cuda: our kernels. ort: stock onnxruntime. onnx: any runtime."),
+        Option(help="cpu, cuda: our kernels. ort: plain onnxruntime. onnx: any runtime."),
     ] = "cpu",
     precision: Annotated[
         Precision, Option(help="How weights are stored. keep: as the source stores them.")

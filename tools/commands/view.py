@@ -41,14 +41,14 @@ def view(
     gc.disable()
     from lowering.tools.viewer.formats import check_format, write_view
     from lowering.tools.viewer.output_file import check_replaceable
-    from lowering.tools.viewer.viewed_model import open_subject
+    from lowering.tools.viewer.viewed_model import open_viewed_model
 
     out = user_path(out)
     check_format(out, block)
     check_replaceable(out, force)
-    subject = open_subject(source, target, precision, revision)
-    write_view(subject, out, block, force)
+    viewed = open_viewed_model(source, target, precision, revision)
+    write_view(viewed, out, block, force)
     gc.freeze()
     tell(f"Wrote {out}.")
-    if subject.faults:
-        raise LoweringError("\n".join(subject.faults))
+    if viewed.faults:
+        raise LoweringError("\n".join(viewed.faults))

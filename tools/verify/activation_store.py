@@ -10,7 +10,7 @@ from lowering.errors import LoweringError
 from lowering.tools.verify.rounding import Floats
 
 
-class Shelf(AbstractContextManager["Shelf"]):
+class ActivationStore(AbstractContextManager["ActivationStore"]):
     """Named [tokens, width] arrays that grow by rows."""
 
     def __init__(self) -> None:

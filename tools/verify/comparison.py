@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.tools.verify.activation_store import Shelf
+from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.arithmetic import FEWEST_FOR_MEDIAN, Errors, judge, measure
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.products import judge_magnification
@@ -26,7 +26,7 @@ class Comparison:
     """The source's Spec, on the export's weights."""
     rounding: Rounding
     probe: Probe
-    shelf: Shelf
+    store: ActivationStore
     _latest: str = EMBEDDED
     _noises: list[NDArray[np.float64]] = field(default_factory=list)
     _magnifications: dict[str, list[NDArray[np.float64]]] = field(default_factory=dict)
@@ -34,30 +34,30 @@ class Comparison:
 
     def embedding(self, ids: list[int]) -> Check:
         exact, rounded = (twin.embed(ids) for twin in self._twins())
-        errors = measure(self.shelf.read(EMBEDDED), exact, rounded)
+        errors = measure(self.store.read(EMBEDDED), exact, rounded)
         return self._judge("the embedding", None, errors)
 
     def block(self, place: Place) -> tuple[Check, Edge | None]:
-        x, actual = self.shelf.read(self._latest), self.shelf.read(place.output)
-        first_input = self.shelf.read(Place(0, place.block - 1).output if place.block else EMBEDDED)
+        x, actual = self.store.read(self._latest), self.store.read(place.output)
+        first_input = self.store.read(Place(0, place.block - 1).output if place.block else EMBEDDED)
         self._latest = place.output
         exact, rounded = (twin.block(x, *place, first_input) for twin in self._twins())
         check = self._judge(str(place), place, measure(actual, exact, rounded, before=x))
         return check, check_edge(self.decoded, place, x, first_input, exact, actual)
 
     def head(self) -> Check:
-        x, pieces = self.shelf.read(self._latest), []
+        x, pieces = self.store.read(self._latest), []
         for run in runs(len(x), LOGIT_ROWS):
             exact, rounded = (twin.logits(x[run]) for twin in self._twins())
-            errors = measure(self.shelf.read(LOGITS, run), exact, rounded)
+            errors = measure(self.store.read(LOGITS, run), exact, rounded)
             pieces.append([errors.measured, errors.noise])
         return self._judge("the final norm and head", None, Errors(*np.hstack(pieces)))
 
     def trimming(self) -> Check:
         """Two true runs may round differently, so each stage's noise can come between them."""
         last = len(self.probe.prompt) - 1
-        full = self.shelf.read(LOGITS, slice(last, last + 1 + self.probe.steps))
-        gaps = measure(self.shelf.read(TRIMMED_LOGITS), full, full).measured
+        full = self.store.read(LOGITS, slice(last, last + 1 + self.probe.steps))
+        gaps = measure(self.store.read(TRIMMED_LOGITS), full, full).measured
         errors = Errors(np.pad(gaps, (last, 0)), np.sqrt(np.square(self._noises).sum(axis=0)))
         # What trimming spoils is felt most just after the prompt.
         parts = {"early step": slice(last, last + FEWEST_FOR_MEDIAN), "step": slice(last, None)}

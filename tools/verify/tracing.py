@@ -12,7 +12,7 @@ from lowering.errors import LoweringError
 from lowering.runtime.engine import Engine, load_engine, provider_list, reporting, session_options
 from lowering.runtime.sequence import Sequence
 from lowering.storage.manifest import MODEL_FILE, WEIGHTS_FILE, read_manifest
-from lowering.tools.verify.activation_store import Shelf
+from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.reference import runs
 from lowering.tools.verify.report import Fault, Place
@@ -29,9 +29,9 @@ def run_export(
     model: ir.Model,
     places: list[Place],
     probe: Probe,
-    shelf: Shelf,
+    store: ActivationStore,
 ) -> list[int] | Fault:
-    """Shelve the logits and block outputs. Returns the greedy tokens, or why the run stopped.
+    """Store the logits and block outputs. Returns the greedy tokens, or why the run stopped.
 
     There is one more greedy token than there are steps, since the prompt gives the first.
     """
@@ -43,7 +43,7 @@ def run_export(
         _add_output(model.graph, values[name])
 
     engine = load_engine(folder, read_manifest(folder), provider, threads, kernels=True)
-    greedy, stopped = _generate(engine, probe, shelf)
+    greedy, stopped = _generate(engine, probe, store)
     # Given a folder, onnxruntime refuses links that lead out of it, as the hub cache's do.
     weights = (folder / WEIGHTS_FILE).resolve()
     options, providers = _options(engine, weights.parent), provider_list(engine.provider)
@@ -63,7 +63,7 @@ def run_export(
             spoiled = (wanted[n] for n, x in recorder.latest.items() if not np.isfinite(x).all())
             return Fault(message=str(error), place=next(spoiled, None))
         for name, rows in (recorder.latest | {LOGITS: logits}).items():
-            shelf.append(name, rows)
+            store.append(name, rows)
     return stopped or greedy
 
 
@@ -77,7 +77,9 @@ def _add_output(graph: ir.Graph, value: ir.Value) -> None:
     graph.outputs.append(value)
 
 
-def _generate(engine: Engine, probe: Probe, shelf: Shelf) -> tuple[list[int], Fault | None]:
+def _generate(
+    engine: Engine, probe: Probe, store: ActivationStore
+) -> tuple[list[int], Fault | None]:
     """As `lowering run` does it: trimmed, and on the untouched file."""
     sequence, greedy = Sequence(engine), list[int]()
     for _ in range(probe.steps + 1):
@@ -85,7 +87,7 @@ def _generate(engine: Engine, probe: Probe, shelf: Shelf) -> tuple[list[int], Fa
             logits = sequence.feed(greedy[-1:] or probe.prompt)
         except LoweringError as error:
             return greedy, Fault(message=str(error))
-        shelf.append(TRIMMED_LOGITS, logits[None])
+        store.append(TRIMMED_LOGITS, logits[None])
         greedy.append(int(logits.argmax()))
     return greedy, None
 

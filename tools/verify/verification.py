@@ -20,7 +20,7 @@ from lowering.storage.integrity import missing_files
 from lowering.storage.manifest import MODEL_FILE, Manifest, read_manifest
 from lowering.targets.records import TARGETS, Target
 from lowering.text.files import reading
-from lowering.tools.verify.activation_store import Shelf
+from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.claims import manifest_faults, manifest_notes
 from lowering.tools.verify.comparison import LOGIT_ROWS, Comparison
 from lowering.tools.verify.files import changed_side_files, damaged_model_files
@@ -105,9 +105,9 @@ def _check_numbers(
     if faults := list(shape_faults(weights, stored)):
         return Report(faults=faults)
 
-    with Shelf() as shelf, threadpool_limits(thread_count(threads)):
+    with ActivationStore() as store, threadpool_limits(thread_count(threads)):
         progress("Running the export")
-        greedy = run_export(folder, provider, threads, model, _places(spec), probe, shelf)
+        greedy = run_export(folder, provider, threads, model, _places(spec), probe, store)
         weight_checks = []
         for name, weight in weights.items():
             progress(f"Checking {name}")
@@ -120,9 +120,9 @@ def _check_numbers(
         held_weights = {name: held.weight for name, held in stored.items()}
         decoded = Reference(spec, held_weights, products=quantized_products(weights, stored))
         rounding = _rounding(model.graph, stored, TARGETS[manifest.target])
-        comparison = Comparison(decoded, rounding, probe, shelf)
+        comparison = Comparison(decoded, rounding, probe, store)
         arithmetic, coverage = _check_arithmetic(comparison, ids, progress)
-        logits = _paired_logits(Reference(spec, weights), ids, shelf, progress)
+        logits = _paired_logits(Reference(spec, weights), ids, store, progress)
         return Report(
             faults=faults + _faults(arithmetic),
             weights=weight_checks,
@@ -190,7 +190,7 @@ def _coverage(spec: Spec, probe: Probe, resolved: Counter[int]) -> Coverage:
 
 
 def _paired_logits(
-    source: Reference, ids: list[int], shelf: Shelf, progress: Progress
+    source: Reference, ids: list[int], store: ActivationStore, progress: Progress
 ) -> Iterator[tuple[Floats, Floats]]:
     """For each token: the source's logits, from its own weights throughout, and the export's."""
     x = source.embed(ids)
@@ -198,7 +198,7 @@ def _paired_logits(
         progress(f"Running the source: {place}")
         first_input = f"source.{place.block}"
         if place.loop == 0 and source.spec.loop_count > 1:
-            shelf.append(first_input, x)
-        x = source.block(x, *place, shelf.read(first_input) if place.loop else x)
+            store.append(first_input, x)
+        x = source.block(x, *place, store.read(first_input) if place.loop else x)
     for run in runs(len(x), LOGIT_ROWS):
-        yield from zip(source.logits(x[run]), shelf.read(LOGITS, run), strict=True)
+        yield from zip(source.logits(x[run]), store.read(LOGITS, run), strict=True)

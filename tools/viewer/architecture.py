@@ -19,7 +19,7 @@ from lowering.tools.viewer.structure import (
     identical_blocks,
     weights_of,
 )
-from lowering.tools.viewer.viewed_model import Subject
+from lowering.tools.viewer.viewed_model import ViewedModel
 from lowering.tools.viewer.wording import numbered, size_of
 
 
@@ -32,11 +32,11 @@ class _Key(NamedTuple):
 _CACHE = _Key("cache")
 
 
-def architecture(subject: Subject) -> tuple[Figure, list[Place | None]]:
+def architecture(viewed: ViewedModel) -> tuple[Figure, list[Place | None]]:
     """The figure, and the block that each of its boxes opens."""
     # The earliest step that has the loop's own ops is the last that no target has shaped.
-    fused = (step for step in subject.steps if any(n.op == "GatedResidual" for n in step.nodes))
-    step = next(fused, subject.steps[0])
+    fused = (step for step in viewed.steps if any(n.op == "GatedResidual" for n in step.nodes))
+    step = next(fused, viewed.steps[0])
     groups, places = identical_blocks(step), by_place(step)
     group_of = {place: index for index, group in enumerate(groups) for place in group}
     keys = {
@@ -48,13 +48,13 @@ def architecture(subject: Subject) -> tuple[Figure, list[Place | None]]:
     folded: nx.DiGraph[_Key] = nx.DiGraph()
     for node in step.nodes:
         if (key := keys.get(node.name)) and key not in folded:
-            box = describe(key.part, node, subject)._replace(frame=key.group)
+            box = describe(key.part, node, viewed)._replace(frame=key.group)
             folded.add_node(key, box=box, opens=node.place)
-    frames = tuple(_frame(group, subject) for group in groups)
+    frames = tuple(_frame(group, viewed) for group in groups)
     for tail, head, edge in data_flow(step).edges(data=True):
         if tail in keys and head in keys and keys[tail] != keys[head]:
             _connect(folded, keys[tail], keys[head], edge["tensor"], frames)
-    rows = _add_weights(folded, subject, groups)
+    rows = _add_weights(folded, viewed, groups)
     if _CACHE in folded:
         readers = list(folded.successors(_CACHE))
         branches = folded.successors(readers[1]._replace(part=PROJECTIONS))
@@ -101,7 +101,7 @@ def _connect(
 
 
 def _add_weights(
-    folded: nx.DiGraph[_Key], subject: Subject, groups: list[list[Place]]
+    folded: nx.DiGraph[_Key], viewed: ViewedModel, groups: list[list[Place]]
 ) -> list[list[_Key]]:
     """Sizes are the last step's, so that they are what the export stores."""
     readers: dict[tuple[str, frozenset[int]], list[_Key]] = defaultdict(list)
@@ -110,13 +110,13 @@ def _add_weights(
             readers[key.part, frozenset(place.block for place in groups[key.group])].append(key)
 
     # A target may fuse a norm into the block before, so weights go by name and not by reader.
-    stored = weights_of(subject.steps[-1].nodes)
+    stored = weights_of(viewed.steps[-1].nodes)
     rows = []
     for (part, blocks), keys in readers.items():
         if weights := [w for w in stored if block_of(w) in blocks and module_part(w) == part]:
             largest = max(weights, key=lambda weight: weight.stored_bytes)
             kind = largest.dtype if largest.is_float else "quantized"
-            size = "" if subject.stand_ins else f"{size_of(weights)}, {kind}"
+            size = "" if viewed.stand_ins else f"{size_of(weights)}, {kind}"
             box = Box("weight", "Weights", size, keys[0].group)
             if len(keys) > 1:
                 box = Box("weight", "Shared weights", size)
@@ -131,11 +131,11 @@ def _around(store: _Key, readers: list[_Key]) -> list[_Key]:
     return [readers[0], store, *readers[1:]]
 
 
-def _frame(group: list[Place], subject: Subject) -> Frame:
+def _frame(group: list[Place], viewed: ViewedModel) -> Frame:
     loops, blocks = {place.loop + 1 for place in group}, {place.block for place in group}
-    looped = subject.spec.loop_count > 1
+    looped = viewed.spec.loop_count > 1
     title = numbered("Loop", loops) if looped else numbered("Block", blocks)
-    if "block_count" in subject.stand_ins:
+    if "block_count" in viewed.stand_ins:
         return Frame(title if looped else "Blocks", "× ?", stacked=True)
     repeats = f"× {len(group)} blocks" if looped and len(group) > 1 else f"× {len(group)}"
     return Frame(title, repeats, stacked=len(group) > 1)

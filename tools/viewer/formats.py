@@ -1,4 +1,4 @@
-"""Write a subject in the format that a file's suffix names."""
+"""Write a model's view in the format that a file's suffix names."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from lowering.tools.viewer.output_file import write_signed
 from lowering.tools.viewer.sheets import sheets
 from lowering.tools.viewer.summary import facts
 from lowering.tools.viewer.svg import standalone_svg
-from lowering.tools.viewer.viewed_model import Subject
+from lowering.tools.viewer.viewed_model import ViewedModel
 from lowering.tools.viewer.web_page import page
 
 _PICTURES = ".svg", ".dot"
@@ -26,31 +26,33 @@ def check_format(out: Path, block: int | None) -> None:
         raise LoweringError(f"--block is for {' and '.join(_PICTURES)}; {out} holds every block")
 
 
-def write_view(subject: Subject, out: Path, block: int | None = None, force: bool = False) -> None:
+def write_view(
+    viewed: ViewedModel, out: Path, block: int | None = None, force: bool = False
+) -> None:
     """A picture shows the architecture, or `block` as the last step has it."""
-    write_signed(out, _render(subject, out.suffix.lower(), block), force)
+    write_signed(out, _render(viewed, out.suffix.lower(), block), force)
 
 
-def _render(subject: Subject, suffix: str, block: int | None) -> str:
+def _render(viewed: ViewedModel, suffix: str, block: int | None) -> str:
     if suffix == ".html":
-        return page(subject)
-    known = facts(subject)
+        return page(viewed)
+    known = facts(viewed)
     totals = [f"{known[name]} {name}" for name in _CAPTION_FACTS if name in known]
     captions = [
-        ("name", subject.title if block is None else f"{subject.title}, block {block}"),
+        ("name", viewed.title if block is None else f"{viewed.title}, block {block}"),
         ("note", "  ·  ".join([known["architecture"], *totals])),
-        *(("fault", fault) for fault in subject.faults),
-        *(("note", note) for note in subject.notes if subject.faults),
+        *(("fault", fault) for fault in viewed.faults),
+        *(("note", note) for note in viewed.notes if viewed.faults),
     ]
     lines = [text for _, text in captions]
     if suffix == ".graphml":
-        return graphml(subject.steps[-1], lines)
-    figure = architecture(subject)[0] if block is None else _block_figure(subject, block)
+        return graphml(viewed.steps[-1], lines)
+    figure = architecture(viewed)[0] if block is None else _block_figure(viewed, block)
     return standalone_svg(figure, captions) if suffix == ".svg" else dot(figure, lines)
 
 
-def _block_figure(subject: Subject, block: int) -> Figure:
-    for place, (figure, _) in sheets(subject.steps[-1], subject.spec):
+def _block_figure(viewed: ViewedModel, block: int) -> Figure:
+    for place, (figure, _) in sheets(viewed.steps[-1], viewed.spec):
         if place and place.block == block:
             return figure
-    raise LoweringError(f"--block ({block}) is not from 0 to {subject.spec.block_count - 1}")
+    raise LoweringError(f"--block ({block}) is not from 0 to {viewed.spec.block_count - 1}")

@@ -32,7 +32,7 @@ class Route(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Geometry:
     width: float
     height: float
     boxes: list[Rectangle]
@@ -40,7 +40,7 @@ class Layout:
     routes: list[Route]
 
 
-def lay_out(figure: Figure) -> Layout:
+def lay_out(figure: Figure) -> Geometry:
     laid = json.loads(_graph(figure).draw(format="json0", prog="dot"))
     _, _, width, height = map(float, laid["bb"].split(","))
     objects = {found["name"]: found for found in laid.get("objects", ())}
@@ -66,7 +66,7 @@ def lay_out(figure: Figure) -> Layout:
         points = list(map(point, curve))
         return Route(points[::-1] if tip.startswith("s") else points, point(tip))
 
-    return Layout(
+    return Geometry(
         width,
         height,
         [box(objects[str(i)], _size(b, figure.roomy)) for i, b in enumerate(figure.boxes)],

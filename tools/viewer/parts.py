@@ -5,7 +5,7 @@
 from lowering.tools.viewer.figure import Box, BoxKind
 from lowering.tools.viewer.snapshot import Node, Tensor
 from lowering.tools.viewer.structure import name_in_block
-from lowering.tools.viewer.viewed_model import Subject
+from lowering.tools.viewer.viewed_model import ViewedModel
 
 EMBEDDING, HEAD, PROJECTIONS = "Embedding", "Head", "Query, key, value"
 OUTPUT, FEED_FORWARD, GATE, BLEND = "Output projection", "Feed-forward", "LoopGate", "GatedResidual"
@@ -69,9 +69,9 @@ def parts_of(nodes: list[Node]) -> dict[str, str]:
     return parts
 
 
-def describe(part: str, first: Node, subject: Subject) -> Box:
+def describe(part: str, first: Node, viewed: ViewedModel) -> Box:
     """`first` is the part's first node."""
-    spec = subject.spec
+    spec = viewed.spec
     heads = f"{spec.query_head_count} and {spec.key_value_head_count} heads"
     details = {
         EMBEDDING: f"{spec.vocabulary_size} tokens × {spec.model_width}",
@@ -87,4 +87,4 @@ def describe(part: str, first: Node, subject: Subject) -> Box:
         later = bool(first.place and first.place.loop)
         box = Box("attention", "Local attention" if later else "Attention", reach(first))
         fields = _ATTENTION_FIELDS | ({"loop_window"} if later and first.window else set())
-    return Box("fault", box.title, "see the faults") if fields & subject.stand_ins else box
+    return Box("fault", box.title, "see the faults") if fields & viewed.stand_ins else box

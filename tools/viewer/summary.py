@@ -2,19 +2,19 @@
 
 from lowering.tools.viewer.cost import costs, total
 from lowering.tools.viewer.structure import weights_of
-from lowering.tools.viewer.viewed_model import Subject
+from lowering.tools.viewer.viewed_model import ViewedModel
 from lowering.tools.viewer.wording import count, operations, size_of
 
 
-def facts(subject: Subject) -> dict[str, str]:
+def facts(viewed: ViewedModel) -> dict[str, str]:
     """Totals that would rest on a stand-in are left out."""
-    spec, built, lowered = subject.spec, subject.steps[0], subject.steps[-1]
+    spec, built, lowered = viewed.spec, viewed.steps[0], viewed.steps[-1]
     known: dict[str, str] = {
         "architecture": spec.architecture,
-        "target": subject.target,
-        "precision": subject.precision,
+        "target": viewed.target,
+        "precision": viewed.precision,
     }
-    if subject.stand_ins:
+    if viewed.stand_ins:
         return known
     outputs = (tensor for node in lowered.nodes if node.place for tensor in node.outputs)
     return known | {

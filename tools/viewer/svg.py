@@ -52,20 +52,20 @@ def _root(width: float, height: float) -> Element:
 
 
 def _drawing(figure: Figure) -> tuple[Element, float, float]:
-    layout = lay_out(figure)
+    geometry = lay_out(figure)
     drawing = Element("g", transform=f"translate({_MARGIN} {_MARGIN})")
-    for index, (frame, area) in enumerate(zip(figure.frames, layout.frames, strict=True)):
+    for index, (frame, area) in enumerate(zip(figure.frames, geometry.frames, strict=True)):
         _frame(SubElement(drawing, "g", {"class": "frame", "data-frame": str(index)}), frame, area)
-    for link, route in zip(figure.links, layout.routes, strict=True):
+    for link, route in zip(figure.links, geometry.routes, strict=True):
         ends = {"data-tail": str(link.tail), "data-head": str(link.head)}
         _link(SubElement(drawing, "g", {"class": f"link {link.kind}", **ends}), route)
     # Headings go over the links that pass them.
-    for frame, area in zip(figure.frames, layout.frames, strict=True):
+    for frame, area in zip(figure.frames, geometry.frames, strict=True):
         _heading(drawing, frame, area)
-    for index, (box, area) in enumerate(zip(figure.boxes, layout.boxes, strict=True)):
+    for index, (box, area) in enumerate(zip(figure.boxes, geometry.boxes, strict=True)):
         group = SubElement(drawing, "g", {"class": f"box {box.kind}", "data-box": str(index)})
         _box(group, box, area)
-    return drawing, layout.width + 2 * _MARGIN, layout.height + 2 * _MARGIN
+    return drawing, geometry.width + 2 * _MARGIN, geometry.height + 2 * _MARGIN
 
 
 def _frame(group: Element, frame: Frame, area: Rectangle) -> None:

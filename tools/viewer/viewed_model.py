@@ -29,7 +29,7 @@ from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight
 
 
 @dataclass(frozen=True)
-class Subject:
+class ViewedModel:
     title: str
     spec: Spec
     target: TargetName
@@ -41,12 +41,12 @@ class Subject:
     """The Spec's fields that replace faulty ones."""
 
 
-def open_subject(
+def open_viewed_model(
     source: str,
     target: TargetName | None = None,
     precision: Precision | None = None,
     revision: str | None = None,
-) -> Subject:
+) -> ViewedModel:
     folder = user_path(source)
     with reading(source):
         is_export = (folder / MANIFEST_FILE).is_file()
@@ -61,7 +61,7 @@ def open_subject(
 
 def _checkpoint(
     source: str, target: TargetName, precision: Precision, revision: str | None
-) -> Subject:
+) -> ViewedModel:
     opened = readers.read(source, revision)
     config, faults = opened.config, []
     weights: Mapping[str, Weight] = {}
@@ -87,12 +87,12 @@ def _checkpoint(
     if config.faults:
         notes += ("Settings that are not supported are left out of the picture.",)
     title = _title(Path(source))
-    return Subject(
+    return ViewedModel(
         title, spec, target, precision, tuple(steps), tuple(faults), notes, frozenset(stand_ins)
     )
 
 
-def _export(folder: Path) -> Subject:
+def _export(folder: Path) -> ViewedModel:
     manifest = read_manifest(folder)
     refuse(folder, missing_files(folder, manifest))
     precision, target = manifest.precision, manifest.target
@@ -105,7 +105,7 @@ def _export(folder: Path) -> Subject:
     dtype = next((dtype for dtype in (BFLOAT16, FLOAT16) if dtype.name in stored), FLOAT32)
     replayed = _passes(spec, blank_weights(spec, dtype), target, precision)
     note = f"Steps before {MODEL_FILE} are replayed from the manifest, with {dtype.name} weights."
-    return Subject(_title(folder), spec, target, precision, (*replayed, written), notes=(note,))
+    return ViewedModel(_title(folder), spec, target, precision, (*replayed, written), notes=(note,))
 
 
 def _read_model(path: Path) -> ir.Model:

@@ -17,7 +17,7 @@ from lowering.tools.viewer.sheets import sheets
 from lowering.tools.viewer.snapshot import Node, Place, Step, Tensor
 from lowering.tools.viewer.summary import facts
 from lowering.tools.viewer.svg import embedded_svg, page_file
-from lowering.tools.viewer.viewed_model import Subject
+from lowering.tools.viewer.viewed_model import ViewedModel
 from lowering.tools.viewer.wording import printable
 
 _STYLES = "figure.css", "page.css"
@@ -33,21 +33,21 @@ class _Table(dict[_Item, int], Generic[_Item]):
         return number
 
 
-def page(subject: Subject) -> str:
+def page(viewed: ViewedModel) -> str:
     template: jinja2.Template = jinja2.Template(page_file("page.html"), autoescape=True)
     # In a damaged graph, a name that is not UTF-8 is bytes.
-    data = json.dumps(_data(subject), separators=(",", ":"), default=repr)
+    data = json.dumps(_data(viewed), separators=(",", ":"), default=repr)
     return template.render(
-        title=printable(subject.title),
-        faults=list(map(printable, subject.faults)),
-        notes=list(map(printable, subject.notes)),
+        title=printable(viewed.title),
+        faults=list(map(printable, viewed.faults)),
+        notes=list(map(printable, viewed.notes)),
         styles="\n".join(map(page_file, _STYLES)),
         scripts="\n".join(map(page_file, _SCRIPTS)),
         data=data.replace("<", "\\u003c"),  # so that no name can end the script element
     )
 
 
-def _data(subject: Subject) -> dict[str, Any]:
+def _data(viewed: ViewedModel) -> dict[str, Any]:
     """page/model.js reads this."""
     tensors, figures = _Table[Tensor](), _Table[Figure]()
     nodes = _Table[tuple[Node, Cost | None]]()
@@ -60,7 +60,7 @@ def _data(subject: Subject) -> dict[str, Any]:
                 figures[figure],
                 [numbers[m.name] if isinstance(m, Node) else ~tensors[m] for m in meanings],
             ]
-            for place, (figure, meanings) in sheets(step, subject.spec)
+            for place, (figure, meanings) in sheets(step, viewed.spec)
         }
         return vars(step) | {"nodes": list(numbers.values()), "sheets": drawn}
 
@@ -68,18 +68,18 @@ def _data(subject: Subject) -> dict[str, Any]:
         inputs, outputs = ([tensors[t] for t in side] for side in (node.inputs, node.outputs))
         return [node.name, node.op, node.domain, node.place, inputs, outputs, node.attributes, cost]
 
-    overview, opens = architecture(subject)
-    target = TARGETS[subject.target]
+    overview, opens = architecture(viewed)
+    target = TARGETS[viewed.target]
     return {
-        "facts": facts(subject),
-        "loopCount": subject.spec.loop_count,
-        "blockCount": subject.spec.block_count,
+        "facts": facts(viewed),
+        "loopCount": viewed.spec.loop_count,
+        "blockCount": viewed.spec.block_count,
         "architecture": {
             "figure": figures[overview],
             "opens": opens,
             "frames": [box.frame for box in overview.boxes],
         },
-        "steps": list(map(step_data, subject.steps)),
+        "steps": list(map(step_data, viewed.steps)),
         "nodes": [node_data(*entry) for entry in nodes],
         "tensors": list(tensors),
         "figures": list(map(embedded_svg, figures)),

@@ -1,7 +1,7 @@
-"""The Hugging Face layout: config.json and model.safetensors, as transformers reads them."""
+"""The Hugging Face format: config.json and model.safetensors, as transformers reads them."""
 
 from lowering.model.spec import Spec
-from lowering.readers.checkpoint_format import Layout, renamer
+from lowering.readers.checkpoint_format import CheckpointFormat, renamer
 from lowering.readers.hugging_face.config import read_config
 from lowering.readers.hugging_face.families import COMMON_KEYS
 
@@ -35,7 +35,7 @@ def _is_harmless(spec: Spec, stored_name: str) -> bool:
     return f".{stored_name}".endswith(".rotary_emb.inv_freq")
 
 
-HUGGING_FACE = Layout(
+HUGGING_FACE = CheckpointFormat(
     config_file="config.json",
     weights_file="model.safetensors",
     typical_keys={"model_type", "architectures", "rope_theta", *COMMON_KEYS.values()},

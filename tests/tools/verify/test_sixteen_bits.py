@@ -21,13 +21,13 @@ def verify_on(monkeypatch):
     """Verifies an export whose run is `forward(ids)`: the embedding, each block, the logits."""
 
     def verify(forward, out, source, **options):
-        def run_export(folder, provider, threads, model, places, probe, shelf):
+        def run_export(folder, provider, threads, model, places, probe, store):
             ids = probe.prompt + probe.prompt[: probe.steps]
             names = [EMBEDDED, *(place.output for place in places), LOGITS]
             with torch.no_grad():
                 for name, rows in zip(names, forward(torch.tensor(ids)), strict=True):
-                    shelf.append(name, rows.float().numpy())
-            shelf.append(TRIMMED_LOGITS, shelf.read(LOGITS)[len(probe.prompt) - 1 :])
+                    store.append(name, rows.float().numpy())
+            store.append(TRIMMED_LOGITS, store.read(LOGITS)[len(probe.prompt) - 1 :])
             return [*ids[len(probe.prompt) :], 0]
 
         monkeypatch.setattr(verification, "run_export", run_export)

@@ -6,7 +6,7 @@ from models import HAS_CUDA, HAS_GPU
 
 import lowering
 from lowering.targets.records import TARGETS
-from lowering.tools.verify.activation_store import Shelf
+from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.tracing import LOGITS, _add_output, run_export
 from lowering.tools.verify.verification import verify
@@ -16,9 +16,9 @@ from lowering.tools.verify.verification import verify
 def test_the_traced_run_rounds_as_a_session_does(target, looped_source, tmp_path):
     """At int4, our kernels and their bodies are over 0.01 apart."""
     out, ids = lowering.export(looped_source, tmp_path / "out", target, "int4"), list(range(30))
-    with Shelf() as shelf:
-        run_export(out, "cpu", 1, ir.load(out / "model.onnx"), [], Probe(ids, 0, 0), shelf)
-        traced = shelf.read(LOGITS)
+    with ActivationStore() as store:
+        run_export(out, "cpu", 1, ir.load(out / "model.onnx"), [], Probe(ids, 0, 0), store)
+        traced = store.read(LOGITS)
     np.testing.assert_allclose(traced, lowering.Session(out, threads=1).logits([ids])[0], atol=1e-4)
 
 

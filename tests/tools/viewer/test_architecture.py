@@ -3,13 +3,13 @@ from rich.filesize import decimal
 
 from lowering.tools.viewer.architecture import architecture
 from lowering.tools.viewer.geometry import lay_out
-from lowering.tools.viewer.viewed_model import open_subject
+from lowering.tools.viewer.viewed_model import open_viewed_model
 
 DENSE = {"model_type": "qwen2", "loop_num": 1, "loop_window_size": None}
 
 
 def figure_of(source, **options):
-    return architecture(open_subject(source, **options))[0]
+    return architecture(open_viewed_model(source, **options))[0]
 
 
 def links(figure, kind):

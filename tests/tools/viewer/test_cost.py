@@ -4,7 +4,7 @@ import lowering
 from lowering.targets.records import TARGETS
 from lowering.tools.viewer.cost import Cost, costs, total
 from lowering.tools.viewer.snapshot import Node, Tensor
-from lowering.tools.viewer.viewed_model import open_subject
+from lowering.tools.viewer.viewed_model import open_viewed_model
 
 WIDTH, KEYS, HIDDEN, VOCABULARY, BLOCKS, WINDOW = 64, 32, 96, 50, 3, 8
 MATRICES = 2 * BLOCKS * WIDTH * (2 * WIDTH + 2 * KEYS + 3 * HIDDEN) + VOCABULARY * WIDTH
@@ -19,18 +19,18 @@ def product_operations(step):
 @pytest.mark.parametrize("precision", ["keep", "int8"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_step_counts_two_operations_for_each_weight_in_each_loop(config, target, precision):
-    steps = open_subject(config(), target, precision).steps
+    steps = open_viewed_model(config(), target, precision).steps
     assert {product_operations(step) for step in steps} == {2 * MATRICES}
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_an_export_counts_the_same_products(config, tmp_path, target):
     folder = lowering.export(config(), tmp_path / "export", target, random_weights=0)
-    assert product_operations(open_subject(str(folder)).steps[-1]) == 2 * MATRICES
+    assert product_operations(open_viewed_model(str(folder)).steps[-1]) == 2 * MATRICES
 
 
 def test_attention_grows_with_the_context_unless_it_has_a_window(config):
-    attentions = [node for node in open_subject(config()).steps[-1].nodes if node.is_attention]
+    attentions = [node for node in open_viewed_model(config()).steps[-1].nodes if node.is_attention]
     assert total(costs(attentions)) == Cost(BLOCKS * 4 * WIDTH * WINDOW, 2 * BLOCKS * 4 * WIDTH)
 
 
@@ -57,5 +57,5 @@ def test_cuda_blocks_cost_what_the_cpu_targets_do(config, tmp_path, changes):
 
     source = config(**changes)
     folder = lowering.export(source, tmp_path / "export", "cuda", random_weights=0)
-    *_, replayed, written = open_subject(str(folder)).steps
-    assert blocks(replayed) == blocks(written) == blocks(open_subject(source).steps[-1])
+    *_, replayed, written = open_viewed_model(str(folder)).steps
+    assert blocks(replayed) == blocks(written) == blocks(open_viewed_model(source).steps[-1])

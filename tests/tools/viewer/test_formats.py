@@ -11,13 +11,13 @@ import pytest
 import lowering
 from lowering.targets.records import TARGETS
 from lowering.tools.viewer.formats import check_format, write_view
-from lowering.tools.viewer.viewed_model import open_subject
+from lowering.tools.viewer.viewed_model import open_viewed_model
 
 MARKUP = "</script><script>document.title=2</script>\\"
 
 
 def written(source, out, block=None):
-    write_view(open_subject(str(source)), out, block)
+    write_view(open_viewed_model(str(source)), out, block)
     return out
 
 

@@ -8,18 +8,18 @@ from lowering.tools.viewer.graph_files import dot
 from lowering.tools.viewer.sheets import sheets
 from lowering.tools.viewer.snapshot import Place
 from lowering.tools.viewer.svg import embedded_svg
-from lowering.tools.viewer.viewed_model import open_subject
+from lowering.tools.viewer.viewed_model import open_viewed_model
 
 
 @pytest.fixture(params=["source", "export"])
 def figures(request, config, tmp_path):
     """Each sheet of a looped model's last step, for the target `cuda`."""
     if request.param == "source":
-        subject = open_subject(config(), "cuda")
+        viewed = open_viewed_model(config(), "cuda")
     else:
         folder = lowering.export(config(), tmp_path / "export", "cuda", random_weights=0)
-        subject = open_subject(str(folder))
-    return {place: figure for place, (figure, _) in sheets(subject.steps[-1], subject.spec)}
+        viewed = open_viewed_model(str(folder))
+    return {place: figure for place, (figure, _) in sheets(viewed.steps[-1], viewed.spec)}
 
 
 def feeding(figure, box, kind):

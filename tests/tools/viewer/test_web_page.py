@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lowering.tools.viewer.formats import write_view
-from lowering.tools.viewer.viewed_model import open_subject
+from lowering.tools.viewer.viewed_model import open_viewed_model
 
 LARGE = Path(__file__).parents[4] / "shared" / "configs" / "iquest-loop-40b.json"
 
@@ -28,7 +28,7 @@ def show(browser, tmp_path):
     errors, requests = [], []
 
     def open_page(source, **options):
-        write_view(open_subject(str(source), **options), out)
+        write_view(open_viewed_model(str(source), **options), out)
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: requests.append(request.url))
@@ -138,7 +138,7 @@ def test_a_fusion_shows_the_arithmetic_beside_the_op_it_becomes(show, config, st
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_the_arrow_keys_go_through_every_pass(show, config, target):
     page, seen = show(config(loop_num=3), target=target), []
-    names = [step.name for step in open_subject(config(loop_num=3), target).steps]
+    names = [step.name for step in open_viewed_model(config(loop_num=3), target).steps]
     for _ in names:
         page.keyboard.press("ArrowRight")
         seen.append(page.inner_text("#steps [aria-current=true]").splitlines()[0])
