@@ -10,6 +10,7 @@ from numpy.random import Generator
 
 from lowering.ops.record import Case, Op, Type, require
 from lowering.ops.samples import normal
+from lowering.ops.traits import EVERY_TOKEN, Cost, total
 
 
 def differentiated(forward: Op, inputs: Sequence[Type]) -> list[int]:
@@ -33,7 +34,20 @@ def backward(forward: Op) -> Op:
         assert isinstance(output, Type)
         return replace(case, inputs=[normal(random, *map(int, output.shape)), *case.inputs])
 
-    return Op(forward.gradient, rule, sample)
+    def cost(d: Type, *inputs: Type, **attributes: Any) -> Cost:
+        """Count the forward work twice: once for the activations, and once for the weights."""
+        return total(2 * [forward.cost(*inputs, **attributes)])
+
+    # A weight's gradient sums over the tokens.
+    return Op(
+        forward.gradient,
+        rule,
+        sample,
+        reach=EVERY_TOKEN,
+        cost=cost,
+        version=forward.version,
+        matrices=forward.matrices,
+    )
 
 
 @cache

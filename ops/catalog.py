@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Iterable, Mapping
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import onnx_ir as ir
@@ -12,14 +13,27 @@ from lowering.ops import cache, cpu, model, onnxruntime
 from lowering.ops.backward import backward
 from lowering.ops.record import DOMAIN, IR_VERSION, OPSET_IMPORTS, Op
 
-OPS = {
-    record.name: record
-    for level in (model, cache, cpu, onnxruntime)
-    for module in pkgutil.iter_modules(level.__path__, f"{level.__name__}.")
-    for record in vars(import_module(module.name)).values()
-    if isinstance(record, Op)
-}
-OPS |= {backward(op).name: backward(op) for op in OPS.values() if op.gradient}
+
+def _ops_in(level: ModuleType) -> frozenset[Op]:
+    """Find the records whose bodies stand in a folder's modules."""
+    found = pkgutil.iter_modules(level.__path__, f"{level.__name__}.")
+    return frozenset(
+        record
+        for module in found
+        for record in vars(import_module(module.name)).values()
+        if isinstance(record, Op) and record.body.__module__ == module.name
+    )
+
+
+MODEL_OPS, CACHE_OPS, CPU_OPS, ONNXRUNTIME_OPS = map(_ops_in, (model, cache, cpu, onnxruntime))
+_FORWARD = MODEL_OPS | CACHE_OPS | CPU_OPS | ONNXRUNTIME_OPS
+_BACKWARD = {backward(op) for op in _FORWARD if op.gradient}
+OPS = {op.name: op for op in sorted(_FORWARD | _BACKWARD, key=lambda op: op.name)}
+
+
+def record_of(node: ir.Node) -> Op | None:
+    """Return the record of a node's op, or None if the op is not ours."""
+    return OPS[node.op_type] if node.domain == DOMAIN else None
 
 
 def embed_bodies(model: ir.Model) -> None:

@@ -1,7 +1,8 @@
 """An op is one record. Its body, in standard ONNX ops, is both its signature and its definition."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from onnx import FunctionProto
 from onnxscript.onnx_opset import opset24
 from onnxscript.values import Opset
+
+from lowering.ops.traits import Cost, Reach
 
 DOMAIN = "ai.lowering"
 OPSET_IMPORTS = {"": 24, DOMAIN: 1}
@@ -59,13 +62,21 @@ class Case:
     attributes: Mapping[str, int | float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     body: Callable[..., Any]
     rule: Callable[..., Type | list[Type]]
     """The body's parameters, with a Type for each tensor -> the outputs' Types."""
     sample: Callable[[np.random.Generator], Case]
     """Draws a valid call, odd sizes included."""
+    _: KW_ONLY
+    version: int
+    """It rises when the op's meaning or layout changes, so that no kernel misreads an old node."""
+    reach: Reach
+    matrices: tuple[str, ...]
+    """The parameters that are weight matrices, which the export's precision applies to."""
+    cost: Callable[..., Cost]
+    """Takes what `rule` takes."""
     kernels: frozenset[str] = frozenset()
     """The providers on which our library has a kernel for it."""
     gradient: Callable[..., Any] | None = None
@@ -80,9 +91,18 @@ class Op:
     def name(self) -> str:
         return self.body.__name__
 
+    def places(self, parameters: Sequence[str]) -> list[int]:
+        """Return where these parameters of the body stand among a node's inputs."""
+        return [_parameters(self.body).index(name) for name in parameters]
+
     def function(self) -> ir.Function:
         """A fresh copy of the body, to embed in a model."""
         return ir.serde.deserialize_function(_parsed(self.body))
+
+
+@cache
+def _parameters(body: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(body).parameters)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Shape rules for the few standard ops that the builder and the passes write.
+"""The shape rules and the reach of the few standard ops that the builder and the passes write.
 
 ONNX's own inference cannot tell two named sizes apart, and is too slow to run after every pass.
 """
@@ -6,11 +6,12 @@ ONNX's own inference cannot tell two named sizes apart, and is too slow to run a
 import math
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from lowering.ops.record import Dimension, Type, require
+from lowering.ops.traits import EVERY_TOKEN, PER_TOKEN, Reach
 
 
 def type_of(value: ir.Value | None) -> Type:
@@ -63,15 +64,32 @@ def _gather(node: ir.Node) -> Type:
     return x.with_width(channels.width)
 
 
-STANDARD_RULES: dict[str, Callable[[ir.Node], Type]] = {
-    "Add": _broadcast,
-    "Sub": _broadcast,
-    "Mul": _broadcast,
-    "Cast": lambda node: Type(
-        ir.DataType(node.attributes["to"].value), type_of(node.inputs[0]).shape
-    ),
-    "Sigmoid": lambda node: type_of(node.inputs[0]),
-    "Gather": _gather,
-    "Reshape": _reshape,
-    "ReduceSum": _reduce_sum,
+def _sum_reach(node: ir.Node) -> Reach:
+    rank = len(type_of(node.inputs[0]).shape)
+    over_tokens = 1 in {axis % rank for axis in integers(node.inputs[1]) or []}
+    return EVERY_TOKEN if over_tokens else PER_TOKEN
+
+
+def _cast(node: ir.Node) -> Type:
+    return Type(ir.DataType(node.attributes["to"].value), type_of(node.inputs[0]).shape)
+
+
+def _per_token(node: ir.Node) -> Reach:
+    return PER_TOKEN
+
+
+class StandardOp(NamedTuple):
+    rule: Callable[[ir.Node], Type]
+    reach: Callable[[ir.Node], Reach]
+
+
+STANDARD_OPS = {
+    "Add": StandardOp(_broadcast, _per_token),
+    "Sub": StandardOp(_broadcast, _per_token),
+    "Mul": StandardOp(_broadcast, _per_token),
+    "Cast": StandardOp(_cast, _per_token),
+    "Sigmoid": StandardOp(lambda node: type_of(node.inputs[0]), _per_token),
+    "Gather": StandardOp(_gather, _per_token),
+    "Reshape": StandardOp(_reshape, _per_token),
+    "ReduceSum": StandardOp(_reduce_sum, _sum_reach),
 }

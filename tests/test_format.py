@@ -1,6 +1,8 @@
 """Exports of each format version are kept, less their genai files, and must go on running."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import emulation
@@ -10,6 +12,7 @@ from models import expected
 
 import lowering
 from lowering.exporting.genai import refresh_library
+from lowering.storage.manifest import read_manifest
 from lowering.tools.benchmarks.accuracy import mean_kl
 from lowering.tools.verify.verification import verify
 from lowering.tools.viewer.viewed_model import open_viewed_model
@@ -85,3 +88,20 @@ def test_a_released_export_can_be_refreshed_and_replaced(tmp_path):
     lowering.export(RELEASED / "windowed", folder, force=True)
     assert_as_released(folder, "windowed-cpu")
     assert all(path.is_file() for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_format_1_migrates_to_the_caches_that_today_s_graph_of_that_model_has(name, tmp_path):
+    source, _, target = name.partition("-")
+    migrated = read_manifest(RELEASED / name).interface
+    today = read_manifest(lowering.export(RELEASED / source, tmp_path, target)).interface
+    assert migrated.caches == today.caches
+    assert migrated.exact_steps == (name == "looped-cpu")  # the other's heads are 10 wide
+
+
+def test_running_an_export_needs_nothing_of_today_s_targets():
+    script = (
+        "import sys, lowering; lowering.Session(sys.argv[1]).generate('a');"
+        "assert not any(name.startswith('lowering.targets') for name in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, RELEASED / "looped-cpu"], check=True)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from lowering.choices import Precision, WindowPolicy, check_choice
+from lowering.choices import Precision, TargetName, WindowPolicy, check_choice
+from lowering.exporting.describing import describe
 from lowering.exporting.genai import write_genai_files
 from lowering.exporting.output_folder import check_destination, export_folder
 from lowering.exporting.writer import Progress, weight_bytes, write_model
@@ -18,8 +19,8 @@ from lowering.paths import user_path
 from lowering.readers.loading import open_source, source_weights
 from lowering.storage.checksums import file_checksum, sample_checksum
 from lowering.storage.manifest import FORMAT_VERSION, WEIGHTS_FILE, Manifest, write_manifest
-from lowering.targets.pipeline import lower
-from lowering.targets.records import TARGETS, TargetName
+from lowering.targets import TARGETS
+from lowering.targets.pipeline import finish, lower
 from lowering.text.sampling_defaults import (
     GENERATION_FILE,
     read_sampling_defaults,
@@ -55,13 +56,15 @@ def export(
     weights = source_weights(opened, spec, random_weights)
     model = build_graph(spec, weights)
     lower(model, TARGETS[target], precision)
+    interface = describe(model.graph, TARGETS[target], spec)
+    finish(model, TARGETS[target])
 
     with export_folder(folder, force, weight_bytes(model)) as staging:
         for name, content in text.files.items():
             (staging / name).write_bytes(content)
         sampling = read_sampling_defaults(staging)
-        if TARGETS[target].in_place_cache:
-            write_genai_files(staging, spec, TARGETS[target], text.end_tokens, sampling)
+        if interface.fixed_size_caches:
+            write_genai_files(staging, spec, interface, text.end_tokens, sampling)
         weights_checksum = write_model(model, staging, progress)
         paths = sorted(staging.iterdir())
         manifest = Manifest(
@@ -72,6 +75,7 @@ def export(
                 for path in paths
             },
             weights_sample=sample_checksum(staging / WEIGHTS_FILE),
+            interface=interface,
             spec=spec,
             target=target,
             precision=precision,

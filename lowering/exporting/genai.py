@@ -11,8 +11,9 @@ from lowering.model.spec import Spec
 from lowering.ops.library import library_file, library_path
 from lowering.storage.checksums import file_checksum
 from lowering.storage.integrity import change_in, open_export
+from lowering.storage.interface import Interface
 from lowering.storage.manifest import GENAI_FILE, MANIFEST_FILE, MODEL_FILE, write_manifest
-from lowering.targets.records import CUDA_OPTIONS, SPARE_SLOTS, TARGETS, Target
+from lowering.storage.provider_options import CUDA_OPTIONS
 from lowering.text.sampling_defaults import SamplingDefaults
 
 # genai allocates its whole cache at once, so its default length is modest. Callers can raise it.
@@ -22,7 +23,7 @@ _DEFAULT_LENGTH = 8192
 def write_genai_files(
     folder: Path,
     spec: Spec,
-    target: Target,
+    interface: Interface,
     end_tokens: tuple[int, ...],
     sampling: SamplingDefaults,
 ) -> None:
@@ -30,47 +31,47 @@ def write_genai_files(
         "filename": MODEL_FILE,
         "session_options": {"log_severity_level": 3},
         "hidden_size": spec.model_width,
-        "head_size": spec.width_per_head,
+        "head_size": interface.caches[0].head_width,
         "num_attention_heads": spec.query_head_count,
-        "num_key_value_heads": spec.key_value_head_count,
+        "num_key_value_heads": interface.caches[0].heads,
         # Later loops' caches are further layers to genai.
-        "num_hidden_layers": len(spec.windows()),
+        "num_hidden_layers": len(interface.caches),
     }
-    if target.on_device:
-        decoder["session_options"]["provider_options"] = [{target.provider: CUDA_OPTIONS}]
+    if interface.provider == "cuda":
+        decoder["session_options"]["provider_options"] = [{interface.provider: CUDA_OPTIONS}]
         # Named even where it was not built: without it, genai would put bodies on the CPU.
-        decoder["session_options"]["custom_ops_library"] = library_file(target.provider)
-    if windowed := target.rings(spec):
+        decoder["session_options"]["custom_ops_library"] = library_file(interface.provider)
+    if windowed := interface.rings:
         decoder["sliding_window"] = {
             "window_size": max(windowed.values()),
-            "cache_slack": SPARE_SLOTS,
+            "cache_slack": interface.spare_slots,
             "layers": list(windowed),
             "slide_inputs": False,
             "slide_key_value_cache": False,
         }
 
-    ends = [token for token in end_tokens if token < spec.vocabulary_size]
+    ends = [token for token in end_tokens if token < interface.vocabulary_size]
     model = {
         "type": "decoder",
-        "context_length": spec.maximum_context,
-        "vocab_size": spec.vocabulary_size,
-        "eos_token_id": ends or [spec.vocabulary_size - 1],
+        "context_length": interface.maximum_context,
+        "vocab_size": interface.vocabulary_size,
+        "eos_token_id": ends or [interface.vocabulary_size - 1],
         "pad_token_id": ends[0] if ends else 0,
         "decoder": decoder,
     }
     search = {
-        "max_length": min(spec.maximum_context, _DEFAULT_LENGTH),
+        "max_length": min(interface.maximum_context, _DEFAULT_LENGTH),
         "past_present_share_buffer": True,
         # genai must have an end token. The last id stands in, and this keeps it from being picked.
-        "min_length": 0 if ends else spec.maximum_context,
+        "min_length": 0 if ends else interface.maximum_context,
         "do_sample": sampling.temperature > 0,
         "temperature": sampling.temperature or 1.0,
-        "top_k": min(sampling.top_k or 0, spec.vocabulary_size),
+        "top_k": min(sampling.top_k or 0, interface.vocabulary_size),
         "top_p": sampling.top_p,
         "repetition_penalty": sampling.repetition_penalty,
     }
     config = {"model": model, "search": search}
-    if target.own_ops and (library := library_path(target.provider)):
+    if interface.own_ops and (library := library_path(interface.provider)):
         _place_library(library, folder, config)
     (folder / GENAI_FILE).write_text(json.dumps(config, indent=2), "utf-8")
 
@@ -78,14 +79,14 @@ def write_genai_files(
 def refresh_library(folder: Path) -> None:
     """Give an export this machine's kernel library, in place of the one it was made with."""
     manifest = open_export(folder)
-    target = TARGETS[manifest.target]
-    library = library_path(target.provider)
-    if not target.own_ops:
+    interface = manifest.interface
+    library = library_path(interface.provider)
+    if not interface.own_ops:
         raise LoweringError(
             f"{folder}: an export for the target {manifest.target} needs no library"
         )
     if library is None:
-        compiler = "nvcc" if target.on_device else "a C++ compiler"
+        compiler = "nvcc" if interface.provider == "cuda" else "a C++ compiler"
         raise LoweringError(f"lowering was installed without {compiler}, so it has no library")
     if library.name not in manifest.files and (folder / library.name).exists():
         raise LoweringError(

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from lowering.errors import LoweringError
 from lowering.runtime.cache import Cache
 from lowering.runtime.engine import Engine
-from lowering.targets.records import SPARE_SLOTS
 
 # A long prompt goes in chunks, which bounds the memory that its activations take. A GPU needs
 # more tokens than a processor to be kept busy.
@@ -32,6 +31,7 @@ class Batch:
 
     def __init__(self, engine: Engine, rows: int) -> None:
         self._engine = engine
+        self._has_rings = bool(engine.interface.rings)
         self._cache = Cache(engine, rows)
         self.state = State(*np.zeros((2, rows, 0), np.int64))
 
@@ -41,17 +41,17 @@ class Batch:
         """Append [rows, tokens], and return the logits of the last `scored` of them."""
         before = self.state
         all_ids, all_mask = np.hstack([before.ids, ids]), np.hstack([before.mask, mask])
-        limit = self._engine.manifest.spec.maximum_context
+        limit = self._engine.interface.maximum_context
         if (longest := all_mask.sum(axis=1).max()) > limit:
             raise LoweringError(f"{longest} tokens do not fit in the model's context of {limit}")
 
         start, total = before.cached, all_ids.shape[1]
         self._cache.reserve(total)
-        if self._engine.rings:
+        if self._has_rings:
             # If this run is interrupted, it may have overwritten a ring's older entries.
             self.state = State(before.ids, before.mask)
         step = max(_CHUNK_TOKENS[self._engine.provider] // len(ids), _FEWEST_CHUNK_COLUMNS)
-        if self._engine.target.contrib_ops and len(ids) > 1:
+        if len(ids) > 1 and not self._engine.interface.chunked_batches:
             step = total  # onnxruntime's own attention continues a batch only a token at a time
         logits = [
             self._run(all_ids, all_mask, past, min(past + step, total), scored)
@@ -64,8 +64,8 @@ class Batch:
                 f"{self._engine.folder}: the logits hold NaN or infinity; if the model's values "
                 f"pass float16's 65504, export it with the precision {wider}"
             )
-        earliest = max(before.earliest if start else 0, total - SPARE_SLOTS)
-        self.state = State(all_ids, all_mask, total, earliest if self._engine.rings else 0)
+        earliest = max(before.earliest if start else 0, total - self._engine.interface.spare_slots)
+        self.state = State(all_ids, all_mask, total, earliest if self._has_rings else 0)
         return result
 
     def rewind(self, columns: int) -> None:
@@ -89,6 +89,6 @@ class Batch:
             "attention_mask": np.ascontiguousarray(mask[:, :end]),
             "position_ids": np.maximum(real_before + mask[:, start:end].cumsum(axis=1) - 1, 0),
         }
-        if self._engine.target.in_place_cache:
+        if "logit_count" in self._engine.interface.inputs:
             inputs |= {"logit_count": np.array(scored), "tokens_to_follow": np.array(to_follow)}
         return self._cache.run(inputs, start, min(max(scored - to_follow, 0), end - start))

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 
 from lowering.runtime.buffers import DeviceBuffer, HostBuffer
 from lowering.runtime.engine import Engine, reporting
-from lowering.targets.records import SPARE_SLOTS
 
 _SLOT_STEP = 256
 
@@ -17,17 +17,21 @@ _SLOT_STEP = 256
 class Cache:
     def __init__(self, engine: Engine, batch: int) -> None:
         self._engine = engine
-        spec, rings = engine.manifest.spec, engine.rings
+        interface = engine.interface
         types = {declared.name: declared.type for declared in engine.inference.get_inputs()}
-        kind = DeviceBuffer if engine.provider == "cuda" else HostBuffer
-        self._ring_slots = {
-            name: rings[number] + SPARE_SLOTS if number in rings else None
-            for name, number in engine.cache_names.items()
-        }
-        empty = batch, spec.key_value_head_count, 0, spec.width_per_head
-        self._buffers: dict[str, Any] = dict.fromkeys(
-            self._ring_slots, kind.zeros(empty, types["past_key_values.0.key"])
-        )
+        zeros = cache((DeviceBuffer if engine.provider == "cuda" else HostBuffer).zeros)
+        self._presents: dict[str, str] = {}
+        self._ring_slots: dict[str, int | None] = {}
+        self._buffers: dict[str, Any] = {}
+        """These three are by the name of each cache input."""
+        for record in interface.caches:
+            self._presents |= (names := record.names)
+            for past in names:
+                window = record.ring_window
+                self._ring_slots[past] = window and window + interface.spare_slots
+                self._buffers[past] = zeros(
+                    (batch, record.heads, 0, record.head_width), types[past]
+                )
         self._room = 0
         self._binding: Any = None
         self._bound_in: int | None = None
@@ -46,7 +50,7 @@ class Cache:
         if columns > room:
             # With room to spare, the steps after a prompt do not start by copying its whole cache.
             room = math.ceil(1.25 * columns / _SLOT_STEP) * _SLOT_STEP
-        if self._engine.target.in_place_cache:
+        if self._engine.interface.fixed_size_caches:
             for name, buffer in self._buffers.items():
                 if (wanted := min(room, self._ring_slots[name] or room)) != buffer.shape[2]:
                     self._buffers[name] = buffer.resized(wanted)
@@ -74,8 +78,8 @@ class Cache:
         self._binding.bind_output("logits")  # first, as outputs come back in the order of binding
         with reporting(self._engine.folder):
             for name, buffer in self._buffers.items():
-                self._binding.bind_input(f"past_key_values.{name}", *buffer.memory())
-                self._binding.bind_output(f"present.{name}", *buffer.memory())
+                self._binding.bind_input(name, *buffer.memory())
+                self._binding.bind_output(self._presents[name], *buffer.memory())
 
     def _run_in_place(self, inputs: dict[str, NDArray[np.int64]]) -> NDArray[np.float32]:
         for name, array in inputs.items():
@@ -88,9 +92,9 @@ class Cache:
         self, inputs: dict[str, NDArray[np.int64]], past: int, scored: int
     ) -> NDArray[np.float32]:
         # A growing cache has to be exactly as long as the past, even after a rewind.
-        end = None if self._engine.target.in_place_cache else past
-        pasts = {f"past_key_values.{n}": b.array[:, :, :end] for n, b in self._buffers.items()}
-        outputs = ["logits", *(f"present.{name}" for name in self._buffers)]
+        end = None if self._engine.interface.fixed_size_caches else past
+        pasts = {n: b.array[:, :, :end] for n, b in self._buffers.items()}
+        outputs = ["logits", *self._presents.values()]
         logits: NDArray[np.float32]
         logits, *presents = self._engine.inference.run(outputs, inputs | pasts)
         self._buffers = dict(zip(self._buffers, map(HostBuffer, presents), strict=True))

@@ -4,22 +4,22 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from lowering.choices import check_choice
+from lowering.choices import Provider, check_choice
 from lowering.errors import LoweringError, refuse
 from lowering.machine import available_memory, thread_count
 from lowering.ops.library import instruction_sets, library_path
 from lowering.runtime import cuda
 from lowering.runtime.forking import fork_safe
 from lowering.storage.integrity import refuse_if_replaced
+from lowering.storage.interface import Interface
 from lowering.storage.manifest import MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, Manifest
-from lowering.targets.records import CUDA_OPTIONS, TARGETS, Provider, Target
+from lowering.storage.provider_options import CUDA_OPTIONS
 from lowering.text.tokenizer import require_unicode
 
 _ERRORS_ONLY, _SILENT = 3, 4
@@ -48,23 +48,13 @@ class Engine:
     """Whether our kernels run, and not the bodies."""
 
     @property
-    def target(self) -> Target:
-        return TARGETS[self.manifest.target]
-
-    @cached_property
-    def rings(self) -> dict[int, int]:
-        return self.target.rings(self.manifest.spec)
-
-    @cached_property
-    def cache_names(self) -> dict[str, int]:
-        """The ending of each cache's names in the graph, and its number."""
-        numbers = range(len(self.manifest.spec.windows()))
-        return {f"{number}.{half}": number for number in numbers for half in ("key", "value")}
+    def interface(self) -> Interface:
+        return self.manifest.interface
 
     @property
     def updates_in_place(self) -> bool:
         """Kernels, ours or onnxruntime's, can write a cache where they read it. Bodies cannot."""
-        return self.kernels or self.target.only_contrib_ops
+        return self.interface.fixed_size_caches and (self.kernels or not self.interface.own_ops)
 
 
 def session_options(provider: str = "cpu") -> onnxruntime.SessionOptions:
@@ -82,16 +72,16 @@ def load_engine(
     folder: Path, manifest: Manifest, provider: str | None, threads: int | None, kernels: bool
 ) -> Engine:
     """Load an export. With no provider, it runs on the one that it was made for."""
-    target = TARGETS[manifest.target]
-    provider = provider or target.provider
+    interface = manifest.interface
+    provider = provider or interface.provider
     options = _plain_options(provider, threads)
     options.log_severity_level = _SILENT  # errors are raised, so logging them says it twice
     _check_provider(folder, manifest, provider, kernels)
-    kernels = kernels and target.own_ops and provider == target.provider
+    kernels = kernels and interface.own_ops and provider == interface.provider
     kernels = kernels and _add_kernels(options, provider)
     spin = _SPIN_MICROSECONDS if kernels else _SPIN_MICROSECONDS_WITHOUT_KERNELS
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(spin))
-    if not (kernels or target.only_contrib_ops):
+    if not kernels:
         _check_unpacking_fits(folder, manifest)
     path = folder.absolute() / MODEL_FILE  # a forked worker may have moved to another folder
     require_unicode(str(path), f"{folder}: onnxruntime cannot open it, as its path")
@@ -135,7 +125,7 @@ def _plain_options(provider: str, threads: int | None = None) -> onnxruntime.Ses
 
 
 def _check_provider(folder: Path, manifest: Manifest, provider: str, kernels: bool) -> None:
-    if provider == "cuda" and not (TARGETS[manifest.target].provider == provider and kernels):
+    if provider == "cuda" and not (manifest.interface.provider == provider and kernels):
         raise LoweringError(
             f"{folder}: part of this model would run on the CPU; the provider 'cuda' takes an "
             "export for the target 'cuda', with kernels=True"
@@ -167,20 +157,16 @@ def _add_kernels(options: onnxruntime.SessionOptions, provider: str) -> bool:
 
 def _check_graph(engine: Engine) -> None:
     """Refuse a manifest that describes another graph, since caches are sized by the manifest."""
-    spec, inference = engine.manifest.spec, engine.inference
+    interface, inference = engine.interface, engine.inference
     with reporting(engine.folder / MODEL_FILE):
-        shapes = {
-            one.name: one.shape for one in (*inference.get_inputs(), *inference.get_outputs())
-        }
-        optional = {one.name for one in inference.get_overridable_initializers()}
-    caches = {
-        name: tuple(shape[1::2]) for name, shape in shapes.items() if name.startswith("past_")
-    }
-    names = [f"past_key_values.{name}" for name in engine.cache_names]
+        inputs = (*inference.get_inputs(), *inference.get_overridable_initializers())
+        shapes = {one.name: one.shape for one in inputs}
+        outputs = {one.name: one.shape for one in inference.get_outputs()}
+    caches = {name: [one.heads, one.head_width] for one in interface.caches for name in one.names}
     agreed = {
-        "caches": caches == dict.fromkeys(names, (spec.key_value_head_count, spec.width_per_head)),
-        "vocabulary": shapes.get("logits", [])[2:] == [spec.vocabulary_size],
-        "target": ("logit_count" in optional) == engine.target.in_place_cache,
+        "inputs": shapes.keys() == {*interface.inputs, *caches},
+        "caches": caches and all(shapes.get(name, [])[1::2] == caches[name] for name in caches),
+        "vocabulary": outputs.get("logits", [])[2:] == [interface.vocabulary_size],
     }
     faults = (f"does not agree with {MODEL_FILE} on the {x}" for x in agreed if not agreed[x])
     refuse(engine.folder / MANIFEST_FILE, faults)
@@ -188,16 +174,18 @@ def _check_graph(engine: Engine) -> None:
 
 def _check_unpacking_fits(folder: Path, manifest: Manifest) -> None:
     """With only standard ops, onnxruntime unpacks each matrix to float32 as it loads."""
-    parameters, loops = manifest.spec.parameter_count(), manifest.spec.loop_count
-    target, stored = TARGETS[manifest.target], manifest.files.get(WEIGHTS_FILE, 0)
+    interface, stored = manifest.interface, manifest.files.get(WEIGHTS_FILE, 0)
+    parameters = interface.parameter_count
     quantized, advice = stored < 2 * parameters, "the target 'ort' needs no unpacking"
     # The peak bytes for each weight, as measured. Embedded bodies unpack again for each loop.
-    if target.on_device:
+    if interface.provider == "cuda":
         needed, advice = min(5 * parameters, 3 * stored), "it is made for the provider 'cuda'"
-    elif target.own_ops:
-        needed = parameters * loops * (50 if quantized else 12)
-    else:
+    elif interface.own_ops:
+        needed = parameters * interface.loop_count * (50 if quantized else 12)
+    elif not interface.fixed_size_caches:
         needed = parameters * (24 if quantized else 4)
+    else:
+        return  # onnxruntime's contrib ops read the matrices as they are stored
     if needed > (available := available_memory()):
         raise LoweringError(
             f"{folder}: without our kernels this model needs about {needed / 1e9:.1f} GB of "

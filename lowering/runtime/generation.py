@@ -90,7 +90,7 @@ class Generation:
 
     def _continue_rows(self, engine: Engine, rows: "list[_Row]") -> None:
         batch = Batch(engine, len(rows))
-        ids, mask = padded([row.prompt for row in rows], engine.manifest.spec.vocabulary_size)
+        ids, mask = padded([row.prompt for row in rows], engine.interface.vocabulary_size)
         while rows and self.max_new_tokens:
             going_on = []
             for place, logits in enumerate(batch.feed(ids, mask, scored=1)[:, 0]):

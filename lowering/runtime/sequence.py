@@ -18,7 +18,7 @@ class Sequence:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._batch = Batch(engine, rows=1)
-        self._vocabulary_size = engine.manifest.spec.vocabulary_size
+        self._vocabulary_size = engine.interface.vocabulary_size
 
     def __len__(self) -> int:
         return self._batch.state.ids.size

@@ -39,7 +39,7 @@ class Session:
     ) -> None:
         path = user_path(folder)
         self.engine = load_engine(path, open_export(path), provider, threads, kernels)
-        self.spec = self.engine.manifest.spec
+        self.spec, self.interface = self.engine.manifest.spec, self.engine.interface
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -63,10 +63,10 @@ class Session:
         on the padding. The logits of padding mean nothing.
         """
         if attention_mask is None:
-            rows = checked_rows(ids, self.spec.vocabulary_size)
+            rows = checked_rows(ids, self.interface.vocabulary_size)
             if len(set(map(len, rows))) == 1:
                 return self._score(rows)
-            real = padded(rows, self.spec.vocabulary_size)[1] != 0
+            real = padded(rows, self.interface.vocabulary_size)[1] != 0
         else:
             table, real = rectangle(ids), rectangle(attention_mask) != 0
             if real.shape != table.shape:
@@ -74,8 +74,8 @@ class Session:
                     f"attention_mask has shape {list(real.shape)}, and ids {list(table.shape)}"
                 )
             kept = (row[places] for row, places in zip(table, real, strict=True))
-            rows = checked_rows(kept, self.spec.vocabulary_size)
-        logits = np.zeros((*real.shape, self.spec.vocabulary_size), np.float32)
+            rows = checked_rows(kept, self.interface.vocabulary_size)
+        logits = np.zeros((*real.shape, self.interface.vocabulary_size), np.float32)
         for group in groups_by_length(list(map(len, rows)), _FREE_PADDING):
             for row, scored in zip(group, self._score([rows[row] for row in group]), strict=True):
                 logits[row, real[row]] = scored[-len(rows[row]) :]
@@ -114,7 +114,7 @@ class Session:
             return self.stream(prompt, max_new_tokens, temperature, **options).whole()
         generation = self._generation(max_new_tokens, temperature, options)
         prompts = list(map(self._encode, prompt))
-        checked_rows(prompts, self.spec.vocabulary_size)
+        checked_rows(prompts, self.interface.vocabulary_size)
         replies = zip(prompts, generation.continue_prompts(self.engine, prompts), strict=True)
         return [self._text(ids, tokens, options).whole() for ids, tokens in replies]
 
@@ -169,7 +169,7 @@ class Session:
             refuse_if_replaced(self.engine.folder, self.engine.manifest)
 
     def _score(self, rows: list[NDArray[np.int64]]) -> NDArray[np.float32]:
-        ids, mask = padded(rows, self.spec.vocabulary_size)
+        ids, mask = padded(rows, self.interface.vocabulary_size)
         return Batch(self.engine, len(rows)).feed(ids, mask, scored=ids.shape[1])
 
     def _encode(self, prompt: str) -> list[int]:
@@ -183,9 +183,8 @@ class Session:
         self, max_new_tokens: int, temperature: float | None, options: Options
     ) -> Generation:
         sampling = read_options(temperature, options, self.sampling_defaults)
-        # Only our own products give a token the same logits whether or not guesses come with it.
-        guess = options.get("guess", True) and self.engine.kernels and self.engine.target.panels
-        ends, context = self.engine.manifest.end_tokens, self.spec.maximum_context
+        guess = options.get("guess", True) and self.engine.kernels and self.interface.exact_steps
+        ends, context = self.engine.manifest.end_tokens, self.interface.maximum_context
         return Generation(max_new_tokens, sampling, options.get("seed"), guess, ends, context)
 
     def _text(self, prompt: list[int], tokens: Tokens, options: Options) -> ReplyStream:

@@ -7,13 +7,12 @@ So where guesses miss, the loss is at most that allowance.
 
 from collections.abc import Iterable
 
-from lowering.targets.records import SPARE_SLOTS
-
+_MOST_GUESSES = 16  # as many as a ring can take back, and as the kernels treat as a step
 _KEY_TOKENS = 2
-_LONGEST_MATCH = 2 * SPARE_SLOTS
+_LONGEST_MATCH = 2 * _MOST_GUESSES
 _COST = 0.3  # of one more token in a pass, at its worst
 _ALLOWANCE = 0.02  # for each token
-_MOST_CREDIT = 2 * SPARE_SLOTS * _COST
+_MOST_CREDIT = 2 * _MOST_GUESSES * _COST
 
 
 class Speculator:
@@ -43,7 +42,7 @@ class Speculator:
 
     def guess(self, most: int) -> list[int]:
         """The longer a repeat has run, the longer it is likely to go on."""
-        count = min(most, SPARE_SLOTS, self._matched - _KEY_TOKENS, int(self._credit / _COST))
+        count = min(most, _MOST_GUESSES, self._matched - _KEY_TOKENS, int(self._credit / _COST))
         return self._tokens[self._source : self._source + max(count, 0)]
 
     def settle(self, guessed: int, right: int) -> None:

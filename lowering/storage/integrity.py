@@ -14,7 +14,6 @@ from lowering.storage.manifest import (
     Manifest,
     read_manifest,
 )
-from lowering.targets.records import TARGETS
 from lowering.text.files import reading
 
 
@@ -64,4 +63,4 @@ def refuse_if_replaced(folder: Path, manifest: Manifest) -> None:
 
 
 def _for_genai(manifest: Manifest) -> set[str]:
-    return {GENAI_FILE, library_file(TARGETS[manifest.target].provider)}
+    return {GENAI_FILE, library_file(manifest.interface.provider)}

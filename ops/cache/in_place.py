@@ -5,6 +5,12 @@ from numpy.random import Generator
 from lowering.ops.model.attention import ATTENTION
 from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import normal, size
+from lowering.ops.traits import (
+    EVERY_TOKEN,
+    Window,
+    attention_cost,
+    free,
+)
 
 
 def CachedAttention(
@@ -90,5 +96,22 @@ def _append_heads_sample(random: Generator) -> Case:
     return Case([past_keys, key])
 
 
-APPEND_HEADS = Op(AppendHeads, _append_heads_rule, _append_heads_sample)
-CACHED_ATTENTION = Op(CachedAttention, _cached_attention_rule, _cached_attention_sample, CPU)
+APPEND_HEADS = Op(
+    AppendHeads,
+    _append_heads_rule,
+    _append_heads_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+)
+CACHED_ATTENTION = Op(
+    CachedAttention,
+    _cached_attention_rule,
+    _cached_attention_sample,
+    version=1,
+    reach=Window(("key", "value")),
+    matrices=(),
+    cost=attention_cost,
+    kernels=CPU,
+)

@@ -6,10 +6,18 @@ from numpy.random import Generator
 from onnx import TensorProto
 
 from lowering.ops.cache.in_place import APPEND_HEADS
-from lowering.ops.model.loop import LOOP_GATE
+from lowering.ops.model.loop import GATED_RESIDUAL, LOOP_GATE
 from lowering.ops.onnxruntime.attention import HEAD_WIDTH_STEP, WIDEST_CUDA_HEAD
 from lowering.ops.record import CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import normal, size
+from lowering.ops.traits import (
+    EVERY_TOKEN,
+    Cost,
+    Window,
+    attention_cost,
+    free,
+    total,
+)
 
 
 def TakeSlots(cache: Tensor, slots: Tensor) -> Tensor:
@@ -116,6 +124,11 @@ def _loop_attention_rule(
     return [query, past_keys, past_values]
 
 
+def _loop_attention_cost(query: Type, *_: Type, window: int) -> Cost:
+    branches = attention_cost(query), attention_cost(query, window=window)
+    return total([*branches, LOOP_GATE.cost(query), GATED_RESIDUAL.cost(query)])
+
+
 def _loop_attention_sample(random: Generator) -> Case:
     batch, heads, group = size(random, 3), size(random, 2), size(random, 8)
     head_width = HEAD_WIDTH_STEP * int(random.integers(1, WIDEST_CUDA_HEAD // HEAD_WIDTH_STEP + 1))
@@ -138,5 +151,22 @@ def _loop_attention_sample(random: Generator) -> Case:
     return Case(inputs, {"window": window})
 
 
-TAKE_SLOTS = Op(TakeSlots, _take_slots_rule, _take_slots_sample)
-LOOP_ATTENTION = Op(LoopAttention, _loop_attention_rule, _loop_attention_sample, CUDA)
+TAKE_SLOTS = Op(
+    TakeSlots,
+    _take_slots_rule,
+    _take_slots_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+)
+LOOP_ATTENTION = Op(
+    LoopAttention,
+    _loop_attention_rule,
+    _loop_attention_sample,
+    version=1,
+    reach=Window(("key", "value")),
+    matrices=(),
+    cost=_loop_attention_cost,
+    kernels=CUDA,
+)

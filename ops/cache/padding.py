@@ -8,6 +8,10 @@ from onnx import TensorProto
 from lowering.ops.model.positions import LAST_POSITIONS
 from lowering.ops.record import CUDA, Case, Op, Tensor, Type, op, require
 from lowering.ops.samples import size
+from lowering.ops.traits import (
+    EVERY_TOKEN,
+    free,
+)
 
 _NAN = float("nan")
 
@@ -134,10 +138,50 @@ def _last_real_positions_sample(random: Generator) -> Case:
     return Case([x, last, *counts], case.attributes)
 
 
-MOVE_PADDING = Op(MovePadding, _move_padding_rule, _move_padding_sample)
-LAST_PLACES = Op(LastPlaces, _last_places_rule, _mask_sample)
-COLUMN_COUNT = Op(ColumnCount, lambda mask: Type(ir.DataType.INT32, ()), _mask_sample)
-PLACE_TOKENS = Op(PlaceTokens, _place_tokens_rule, _place_tokens_sample, CUDA)
+MOVE_PADDING = Op(
+    MovePadding,
+    _move_padding_rule,
+    _move_padding_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+)
+LAST_PLACES = Op(
+    LastPlaces,
+    _last_places_rule,
+    _mask_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+)
+COLUMN_COUNT = Op(
+    ColumnCount,
+    lambda mask: Type(ir.DataType.INT32, ()),
+    _mask_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+)
+PLACE_TOKENS = Op(
+    PlaceTokens,
+    _place_tokens_rule,
+    _place_tokens_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+    kernels=CUDA,
+)
 LAST_REAL_POSITIONS = Op(
-    LastRealPositions, _last_real_positions_rule, _last_real_positions_sample, CUDA
+    LastRealPositions,
+    _last_real_positions_rule,
+    _last_real_positions_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+    kernels=CUDA,
 )

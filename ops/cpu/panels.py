@@ -14,6 +14,11 @@ from onnx import TensorProto
 
 from lowering.ops.model.linear import EMBEDDING, LINEAR
 from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, own, require
+from lowering.ops.traits import (
+    PER_TOKEN,
+    Cost,
+    free,
+)
 
 PANEL_WIDTH = 32
 
@@ -56,6 +61,10 @@ def _panel_linear_rule(x: Type, panels: Type, row_count: int) -> Type | list[Typ
     return LINEAR.rule(x, _from_panels_rule(panels, row_count))
 
 
+def panel_product_cost(x: Type, panels: Type, row_count: int, **layout: int) -> Cost:
+    return Cost(2 * x.width * row_count)
+
+
 def PanelEmbedding(ids: Tensor, panels: Tensor, row_count: int) -> Tensor:
     """Reads the panels of the head, so that a tied matrix is stored once."""
     return own.Embedding(ids, own.FromPanels(panels, row_count=row_count))
@@ -70,8 +79,32 @@ def _packed(case: Case) -> Case:
     return Case([*others, to_panels(weight)], {"row_count": len(weight)})
 
 
-FROM_PANELS = Op(FromPanels, _from_panels_rule, _from_panels_sample)
-PANEL_LINEAR = Op(PanelLinear, _panel_linear_rule, lambda r: _packed(LINEAR.sample(r)), CPU)
+FROM_PANELS = Op(
+    FromPanels,
+    _from_panels_rule,
+    _from_panels_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("panels",),
+    cost=free,
+)
+PANEL_LINEAR = Op(
+    PanelLinear,
+    _panel_linear_rule,
+    lambda r: _packed(LINEAR.sample(r)),
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("panels",),
+    cost=panel_product_cost,
+    kernels=CPU,
+)
 PANEL_EMBEDDING = Op(
-    PanelEmbedding, _panel_embedding_rule, lambda r: _packed(EMBEDDING.sample(r)), CPU
+    PanelEmbedding,
+    _panel_embedding_rule,
+    lambda r: _packed(EMBEDDING.sample(r)),
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("panels",),
+    cost=free,
+    kernels=CPU,
 )

@@ -19,10 +19,14 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from lowering.ops.cpu.panels import PANEL_WIDTH, panel_count, whole_panels
+from lowering.ops.cpu.panels import PANEL_WIDTH, panel_count, panel_product_cost, whole_panels
 from lowering.ops.model.linear import EMBEDDING, LINEAR
 from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, size
+from lowering.ops.traits import (
+    PER_TOKEN,
+    free,
+)
 from lowering.weights.layouts import Layout, Quantized
 
 
@@ -183,17 +187,35 @@ def _embedding_sample(random: Generator) -> Case:
     return _case(rows, random.integers(len(rows.codes), size=(size(random, 3), size(random, 40))))
 
 
-CODE_PART = Op(CodePart, _code_part_rule, _code_part_sample)
-FROM_QUANTIZED_PANELS = Op(FromQuantizedPanels, _from_panels_rule, lambda r: _case(sample_rows(r)))
+CODE_PART = Op(
+    CodePart, _code_part_rule, _code_part_sample, version=1, reach=PER_TOKEN, matrices=(), cost=free
+)
+FROM_QUANTIZED_PANELS = Op(
+    FromQuantizedPanels,
+    _from_panels_rule,
+    lambda r: _case(sample_rows(r)),
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("panels",),
+    cost=free,
+)
 QUANTIZED_LINEAR = Op(
     QuantizedLinear,
     lambda x, panels, **layout: LINEAR.rule(x, _from_panels_rule(panels, **layout)),
     _linear_sample,
-    CPU,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("panels",),
+    cost=panel_product_cost,
+    kernels=CPU,
 )
 QUANTIZED_EMBEDDING = Op(
     QuantizedEmbedding,
     lambda ids, panels, **layout: EMBEDDING.rule(ids, _from_panels_rule(panels, **layout)),
     _embedding_sample,
-    CPU,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("panels",),
+    cost=free,
+    kernels=CPU,
 )

@@ -12,6 +12,13 @@ from onnx import TensorProto
 
 from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, normal, size
+from lowering.ops.traits import (
+    EVERY_TOKEN,
+    PER_TOKEN,
+    Cost,
+    attention_cost,
+    free,
+)
 
 
 def SplitHeads(x: Tensor, head_count: int) -> Tensor:
@@ -62,6 +69,11 @@ def _attention_weights_rule(query: Type, keys: Type, mask: Type, window: int) ->
     require(query.shape[0] == batch == mask.shape[0], "one batch size")
     require(mask.dtype == ir.DataType.INT64 and window >= 0, "an int64 mask, and a window")
     return Type(query.dtype, (batch, heads, group, query.shape[1], mask.shape[1]))
+
+
+def _attention_weights_cost(query: Type, *_: Type, window: int) -> Cost:
+    """Count the scores, which are half of attention's work."""
+    return Cost(*(count // 2 for count in attention_cost(query, window=window)))
 
 
 def _attention_weights_sample(random: Generator) -> Case:
@@ -129,6 +141,33 @@ def _attention_sample(random: Generator) -> Case:
     return Case([query, keys, values, mask], {"window": window})
 
 
-ATTENTION_WEIGHTS = Op(AttentionWeights, _attention_weights_rule, _attention_weights_sample)
-SPLIT_HEADS = Op(SplitHeads, _split_heads_rule, _split_heads_sample, gradient=SplitHeadsGradient)
-ATTENTION = Op(Attention, _attention_rule, _attention_sample, CPU, AttentionGradient)
+ATTENTION_WEIGHTS = Op(
+    AttentionWeights,
+    _attention_weights_rule,
+    _attention_weights_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=_attention_weights_cost,
+)
+SPLIT_HEADS = Op(
+    SplitHeads,
+    _split_heads_rule,
+    _split_heads_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+    gradient=SplitHeadsGradient,
+)
+ATTENTION = Op(
+    Attention,
+    _attention_rule,
+    _attention_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=attention_cost,
+    kernels=CPU,
+    gradient=AttentionGradient,
+)

@@ -6,6 +6,11 @@ from onnx import TensorProto
 
 from lowering.ops.record import Case, Op, Tensor, Type, op, require
 from lowering.ops.samples import activations, matrix, size
+from lowering.ops.traits import (
+    PER_TOKEN,
+    Cost,
+    free,
+)
 
 
 def Linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -53,5 +58,23 @@ def _embedding_sample(random: Generator) -> Case:
     return Case([ids, matrix(random, vocabulary, size(random, 300))])
 
 
-LINEAR = Op(Linear, _linear_rule, _linear_sample, gradient=LinearGradient)
-EMBEDDING = Op(Embedding, _embedding_rule, _embedding_sample, gradient=EmbeddingGradient)
+LINEAR = Op(
+    Linear,
+    _linear_rule,
+    _linear_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("weight",),
+    cost=lambda x, weight: Cost(2 * x.width * weight.shape[0]),
+    gradient=LinearGradient,
+)
+EMBEDDING = Op(
+    Embedding,
+    _embedding_rule,
+    _embedding_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("table",),
+    cost=free,
+    gradient=EmbeddingGradient,
+)

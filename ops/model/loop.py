@@ -4,6 +4,10 @@ from numpy.random import Generator
 
 from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, normal, size
+from lowering.ops.traits import (
+    PER_TOKEN,
+    per_channel,
+)
 
 
 def LoopGate(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -68,7 +72,25 @@ def _gated_residual_sample(random: Generator) -> Case:
     return Case([a, normal(random, *a.shape), random.random((*a.shape[:2], heads), "float32")])
 
 
-LOOP_GATE = Op(LoopGate, _loop_gate_rule, _loop_gate_sample, CPU | CUDA, LoopGateGradient)
+LOOP_GATE = Op(
+    LoopGate,
+    _loop_gate_rule,
+    _loop_gate_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=per_channel(2),
+    kernels=CPU | CUDA,
+    gradient=LoopGateGradient,
+)
 GATED_RESIDUAL = Op(
-    GatedResidual, _gated_residual_rule, _gated_residual_sample, CPU | CUDA, GatedResidualGradient
+    GatedResidual,
+    _gated_residual_rule,
+    _gated_residual_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=per_channel(3),
+    kernels=CPU | CUDA,
+    gradient=GatedResidualGradient,
 )

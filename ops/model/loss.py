@@ -7,6 +7,10 @@ from onnx import TensorProto
 
 from lowering.ops.record import Case, Op, Tensor, Type, op, require
 from lowering.ops.samples import activations, size
+from lowering.ops.traits import (
+    EVERY_TOKEN,
+    per_channel,
+)
 
 
 def CrossEntropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -39,5 +43,12 @@ def _cross_entropy_sample(random: Generator) -> Case:
 
 
 CROSS_ENTROPY = Op(
-    CrossEntropy, _cross_entropy_rule, _cross_entropy_sample, gradient=CrossEntropyGradient
+    CrossEntropy,
+    _cross_entropy_rule,
+    _cross_entropy_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=per_channel(3),
+    gradient=CrossEntropyGradient,
 )

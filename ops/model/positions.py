@@ -7,6 +7,11 @@ from onnx import TensorProto
 
 from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, size
+from lowering.ops.traits import (
+    EVERY_TOKEN,
+    PER_TOKEN,
+    free,
+)
 
 
 def RotaryTable(positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
@@ -60,10 +65,31 @@ def _last_positions_sample(random: Generator) -> Case:
     return Case([x, np.array(wanted), np.array(to_follow)], {"extra": extra})
 
 
-ROTARY_TABLE = Op(RotaryTable, _rotary_table_rule, _rotary_table_sample)
+ROTARY_TABLE = Op(
+    RotaryTable,
+    _rotary_table_rule,
+    _rotary_table_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=free,
+)
 PADDED_ROTARY_TABLE = Op(
     PaddedRotaryTable,
     lambda positions, speeds, amplitude, spare: _rotary_table_rule(positions, speeds, amplitude),
     _padded_rotary_table_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=free,
 )
-LAST_POSITIONS = Op(LastPositions, _last_positions_rule, _last_positions_sample, CPU | CUDA)
+LAST_POSITIONS = Op(
+    LastPositions,
+    _last_positions_rule,
+    _last_positions_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=free,
+    kernels=CPU | CUDA,
+)

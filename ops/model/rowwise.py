@@ -5,6 +5,10 @@ from numpy.random import Generator
 
 from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, require
 from lowering.ops.samples import activations, normal, size
+from lowering.ops.traits import (
+    PER_TOKEN,
+    per_channel,
+)
 
 
 def RMSNorm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
@@ -79,6 +83,36 @@ def _swiglu_sample(random: Generator) -> Case:
     return Case([gate, normal(random, *gate.shape)])
 
 
-RMS_NORM = Op(RMSNorm, _rms_norm_rule, _rms_norm_sample, CPU, RMSNormGradient)
-ROTARY = Op(Rotary, _rotary_rule, _rotary_sample, CPU | CUDA, RotaryGradient)
-SWIGLU = Op(SwiGLU, _swiglu_rule, _swiglu_sample, CPU, SwiGLUGradient)
+RMS_NORM = Op(
+    RMSNorm,
+    _rms_norm_rule,
+    _rms_norm_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=per_channel(4),
+    kernels=CPU,
+    gradient=RMSNormGradient,
+)
+ROTARY = Op(
+    Rotary,
+    _rotary_rule,
+    _rotary_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=per_channel(3),
+    kernels=CPU | CUDA,
+    gradient=RotaryGradient,
+)
+SWIGLU = Op(
+    SwiGLU,
+    _swiglu_rule,
+    _swiglu_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=per_channel(3),
+    kernels=CPU,
+    gradient=SwiGLUGradient,
+)

@@ -4,9 +4,18 @@ import numpy as np
 from numpy.random import Generator
 from onnx import TensorProto
 
+from lowering.ops.model.rowwise import ROTARY
 from lowering.ops.onnxruntime.products import microsoft
 from lowering.ops.record import CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, normal, size
+from lowering.ops.traits import (
+    EVERY_TOKEN,
+    PER_TOKEN,
+    Cost,
+    attention_cost,
+    free,
+    total,
+)
 
 # GroupQueryAttention fails at run time on a head width that is no multiple of these.
 HEAD_WIDTH_STEP, ROTARY_HEAD_WIDTH_STEP = 8, 16
@@ -188,6 +197,13 @@ def _rotary_group_attention_rule(
     return [joined.with_width(counts["query_heads"] * keys.width), keys, values]
 
 
+def _rotary_group_attention_cost(
+    joined: Type, keys: Type, *_: Type, query_heads: int, heads: int, window: int
+) -> Cost:
+    query, turned = (joined.with_width(n * keys.width) for n in (query_heads, query_heads + heads))
+    return total([attention_cost(query, window=window), ROTARY.cost(turned)])
+
+
 def _rotary_group_attention_sample(random: Generator) -> Case:
     case = _group_attention_sample(random)
     # Twice the channels make each head's width a multiple of 16.
@@ -223,13 +239,58 @@ def _join_rule(*parts: Type, axis: int) -> Type:
     return Type(parts[0].dtype, (*before, sum(int(part.shape[axis]) for part in parts), *after))
 
 
-GROUP_ATTENTION = Op(GroupAttention, _group_attention_rule, _group_attention_sample)
+GROUP_ATTENTION = Op(
+    GroupAttention,
+    _group_attention_rule,
+    _group_attention_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=attention_cost,
+)
 FLOAT_GROUP_ATTENTION = Op(
-    FloatGroupAttention, _group_attention_rule, _float_group_attention_sample, CUDA
+    FloatGroupAttention,
+    _group_attention_rule,
+    _float_group_attention_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=attention_cost,
+    kernels=CUDA,
 )
-SHARED_ATTENTION = Op(SharedAttention, _shared_attention_rule, _shared_attention_sample)
+SHARED_ATTENTION = Op(
+    SharedAttention,
+    _shared_attention_rule,
+    _shared_attention_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=attention_cost,
+)
 ROTARY_GROUP_ATTENTION = Op(
-    RotaryGroupAttention, _rotary_group_attention_rule, _rotary_group_attention_sample
+    RotaryGroupAttention,
+    _rotary_group_attention_rule,
+    _rotary_group_attention_sample,
+    version=1,
+    reach=EVERY_TOKEN,
+    matrices=(),
+    cost=_rotary_group_attention_cost,
 )
-WHOLE_ROTARY_TABLE = Op(WholeRotaryTable, _whole_rotary_table_rule, _whole_rotary_table_sample)
-JOIN = Op(Join, _join_rule, lambda random: Case(list(normal(random, 3, 4, 5)), {"axis": 1}))
+WHOLE_ROTARY_TABLE = Op(
+    WholeRotaryTable,
+    _whole_rotary_table_rule,
+    _whole_rotary_table_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=free,
+)
+JOIN = Op(
+    Join,
+    _join_rule,
+    lambda random: Case(list(normal(random, 3, 4, 5)), {"axis": 1}),
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=free,
+)

@@ -16,6 +16,10 @@ from onnx import TensorProto
 from lowering.ops.cpu.quantized_panels import sample_rows
 from lowering.ops.record import CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import size
+from lowering.ops.traits import (
+    PER_TOKEN,
+    free,
+)
 from lowering.weights.layouts import Layout, Quantized
 
 
@@ -82,5 +86,22 @@ def _block_embedding_sample(random: Generator) -> Case:
     )
 
 
-FROM_NBITS = Op(FromNBits, _from_nbits_rule, lambda random: nbits_case(sample_rows(random)))
-BLOCK_EMBEDDING = Op(BlockEmbedding, _block_embedding_rule, _block_embedding_sample, CUDA)
+FROM_NBITS = Op(
+    FromNBits,
+    _from_nbits_rule,
+    lambda random: nbits_case(sample_rows(random)),
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("codes",),
+    cost=free,
+)
+BLOCK_EMBEDDING = Op(
+    BlockEmbedding,
+    _block_embedding_rule,
+    _block_embedding_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("codes",),
+    cost=free,
+    kernels=CUDA,
+)

@@ -10,6 +10,11 @@ from lowering.ops.model.linear import LINEAR
 from lowering.ops.onnxruntime.nbits import stored_bits, to_nbits
 from lowering.ops.record import Case, Op, Tensor, Type, op, require
 from lowering.ops.samples import activations, normal, size
+from lowering.ops.traits import (
+    PER_TOKEN,
+    Cost,
+    per_channel,
+)
 
 microsoft: Any = Opset("com.microsoft", 1)
 
@@ -82,6 +87,30 @@ def _add_norm_sample(random: Generator) -> Case:
     return Case([a, normal(random, *a.shape), normal(random, a.shape[2])], {"epsilon": 1e-5})
 
 
-CONTRIB_LINEAR = Op(ContribLinear, LINEAR.rule, LINEAR.sample)
-NBITS_LINEAR = Op(NBitsLinear, _nbits_linear_rule, _nbits_linear_sample)
-ADD_NORM = Op(AddNorm, _add_norm_rule, _add_norm_sample)
+CONTRIB_LINEAR = Op(
+    ContribLinear,
+    LINEAR.rule,
+    LINEAR.sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("weight",),
+    cost=LINEAR.cost,
+)
+NBITS_LINEAR = Op(
+    NBitsLinear,
+    _nbits_linear_rule,
+    _nbits_linear_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=("codes",),
+    cost=lambda *_, inputs, outputs, **__: Cost(2 * inputs * outputs),
+)
+ADD_NORM = Op(
+    AddNorm,
+    _add_norm_rule,
+    _add_norm_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=per_channel(5),
+)

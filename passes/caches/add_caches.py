@@ -4,7 +4,7 @@ N counts blocks through the loops. Whatever else attends to a block's keys, as l
 that same cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
@@ -27,9 +27,9 @@ def add_growing_caches(model: ir.Model) -> None:
             _add_present(graph, index, half, appended.outputs[0])
 
 
-def add_in_place_caches(model: ir.Model, dtype: ir.DataType) -> None:
+def add_in_place_caches(model: ir.Model, choose_type: Callable[[ir.Graph], ir.DataType]) -> None:
     """Caches of a fixed size, which a caller can bind as both past and present."""
-    graph = model.graph
+    graph, dtype = model.graph, choose_type(model.graph)
     for index, attention, splits in _caches(graph):
         query, _, _, mask = attention.inputs
         new = [split.inputs[0] for split in splits]
@@ -43,6 +43,11 @@ def add_in_place_caches(model: ir.Model, dtype: ir.DataType) -> None:
             split.outputs[0].replace_all_uses_with(present)
             graph.remove(split, safe=True)
             _add_present(graph, index, half, present)
+
+
+def type_of_caches(graph: ir.Graph) -> ir.DataType:
+    """Return the element type of the caches that have been added."""
+    return type_of(graph.outputs[-1]).dtype
 
 
 def _caches(graph: ir.Graph) -> Iterator[tuple[int, ir.Node, list[ir.Node]]]:

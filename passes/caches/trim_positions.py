@@ -13,12 +13,14 @@ import numpy as np
 import onnx_ir as ir
 
 from lowering.graph.editing import add_initializer, infer_types, insert_before, nodes_of
+from lowering.graph.types import reach_of
 from lowering.ops.cache.in_place import CACHED_ATTENTION
-from lowering.ops.cache.loop_attention import LOOP_ATTENTION
 from lowering.ops.cache.padding import LAST_REAL_POSITIONS
+from lowering.ops.catalog import OPS
 from lowering.ops.model.attention import ATTENTION
 from lowering.ops.model.positions import LAST_POSITIONS
 from lowering.ops.standard import type_of
+from lowering.ops.traits import EVERY_TOKEN, Window
 from lowering.passes.caches.move_padding import last_places
 
 _EVERY_POSITION = math.inf
@@ -67,7 +69,8 @@ def _analyse(
     for node in reversed(graph):
         margin = max(margins.get(output, 0) for output in node.outputs)
         # What is made straight from ids and positions is cheap.
-        if node in whole or type_of(node.inputs[0]).dtype == ir.DataType.INT64:
+        from_ids = type_of(node.inputs[0]).dtype == ir.DataType.INT64
+        if node in whole or from_ids or reach_of(node) == EVERY_TOKEN:
             margin = _EVERY_POSITION
         margins.update(dict.fromkeys(node.outputs, margin))
         needs[node] = list(_needs(node, margin, spare_slots))
@@ -77,10 +80,12 @@ def _analyse(
 
 
 def _needs(node: ir.Node, margin: float, spare_slots: int) -> Iterator[_Need]:
+    reach = reach_of(node)
+    stored = OPS[node.op_type].places(reach.stored) if isinstance(reach, Window) else []
     for index, value in enumerate(node.inputs):
         if value is None or type_of(value).shape[1:2] != ("tokens",):
             continue
-        if node.op_type in (CACHED_ATTENTION.name, LOOP_ATTENTION.name) and index > 0:
+        if index in stored:
             window = node.attributes.get_int("window") or _EVERY_POSITION
             yield index, value, max(margin, spare_slots) + window - 1
         else:

@@ -8,7 +8,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from lowering.graph.editing import insert_before, nodes_of, producer_of, replace
+from lowering.ops.catalog import record_of
 from lowering.ops.model.positions import ROTARY_TABLE
+from lowering.ops.model.rowwise import ROTARY
 from lowering.ops.onnxruntime.attention import (
     GROUP_ATTENTION,
     JOIN,
@@ -36,9 +38,9 @@ def join_attention_inputs(model: ir.Model, on_device: bool) -> None:
 
     for attention in nodes_of(graph, GROUP_ATTENTION):
         query, key, value, *rest = attention.inputs
-        if len(producer_of(query).successors()) > 1:
-            continue  # a later loop's gate and global branch need the rotated query too
-        parts = [producer_of(query).inputs[0], producer_of(key).inputs[0], value]
+        parts = [_before_rotation(query, table), _before_rotation(key, table), value]
+        if None in parts:
+            continue
         joined = _one_product(attention, parts)
         if joined is None and on_device:
             continue  # onnxruntime 1.30's CUDA Concat copies its sizes from the host in every run
@@ -48,8 +50,19 @@ def join_attention_inputs(model: ir.Model, on_device: bool) -> None:
     RemoveUnusedNodesPass()(model)
 
 
+def _before_rotation(rotated: ir.Value | None, table: ir.Node) -> ir.Value | None:
+    """Return what was rotated, if this comes straight from a Rotary on the table's angles.
+
+    Anything else in between, such as a scale, would be lost. It must also have no other reader, as
+    a later loop's gate and global branch are of its query.
+    """
+    rotary = producer_of(rotated)
+    matches = record_of(rotary) is ROTARY and list(rotary.inputs[1:]) == list(table.outputs)
+    return rotary.inputs[0] if matches and len(rotary.successors()) == 1 else None
+
+
 def _one_product(place: ir.Node, parts: list[ir.Value | None]) -> ir.Node | None:
-    """None unless the parts are products of one kind, on weights that nothing else reads."""
+    """Join products of one kind and one input, on weights that nothing else reads, or give None."""
     products = list(map(producer_of, parts))
     op = {CONTRIB_LINEAR.name: CONTRIB_LINEAR, NBITS_LINEAR.name: NBITS_LINEAR}.get(
         products[0].op_type
@@ -63,7 +76,13 @@ def _one_product(place: ir.Node, parts: list[ir.Value | None]) -> ir.Node | None
         for node in products
     }
     weights = list(zip(*(node.inputs[1:] for node in products), strict=False))
-    if op is None or len(kinds) > 1 or any(w and len(w.uses()) > 1 for w in weights[0]):
+    one_input = len({node.inputs[0] for node in products}) == 1
+    if (
+        op is None
+        or len(kinds) > 1
+        or not one_input
+        or any(w and len(w.uses()) > 1 for w in weights[0])
+    ):
         return None
     joined = [insert_before(place, JOIN, *three, axis=0).outputs[0] for three in weights]
     attributes = attributes_of(products[0])

@@ -8,11 +8,14 @@ import onnx_ir as ir
 
 from lowering.graph.editing import insert_after, nodes_of, producer_of, read_instead, weight_of
 from lowering.ops.model.rowwise import ROTARY
+from lowering.passes.caches.add_caches import type_of_caches
 from lowering.passes.caches.choose_cache_type import blurs_keys
 from lowering.passes.rounding.narrow_activations import keep_wide
 
 
 def center_keys(model: ir.Model) -> None:
+    if type_of_caches(model.graph) == ir.DataType.FLOAT:
+        return
     for rotary in nodes_of(model.graph, ROTARY):
         add = producer_of(rotary.inputs[0])
         bias = add.inputs[-1]

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from lowering.graph.editing import infer_types, insert_after, insert_before, weight_of
 from lowering.ops.standard import type_of
+from lowering.passes.caches.add_caches import type_of_caches
 from lowering.passes.weights.encode_weights import matrices
 
 _WIDE = "stays in float32"
@@ -24,8 +25,10 @@ def keep_wide(*nodes: ir.Node) -> None:
         node.meta[_WIDE] = True
 
 
-def narrow_activations(model: ir.Model, dtype: ir.DataType) -> None:
-    """The casts of weights take no time in a run, since onnxruntime folds them as it loads."""
+def narrow_activations(model: ir.Model) -> None:
+    """Compute in the caches' type. onnxruntime folds the casts of weights as it loads."""
+    if (dtype := type_of_caches(model.graph)) == ir.DataType.FLOAT:
+        return
     graph, casts = model.graph, dict[tuple[ir.Value, ir.DataType], ir.Value]()
     for node in [node for node in graph if _reads_activations(node)]:
         to = ir.DataType.FLOAT if _WIDE in node.meta else dtype

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lowering.choices import Precision
 from lowering.errors import LoweringError
-from lowering.graph.editing import nodes_of, set_tensor, weight_of
-from lowering.ops.model.linear import EMBEDDING, LINEAR
+from lowering.graph.editing import set_tensor, weight_of
+from lowering.ops.catalog import record_of
 from lowering.passes.weights.separate_outliers import separate_outliers
 from lowering.quantizer.importance import Importance
 from lowering.quantizer.layout_choice import choose_layout
@@ -19,20 +19,24 @@ from lowering.quantizer.rows import quantize
 from lowering.weights.layouts import Layout
 from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight, WeightTensor, all_finite
 
+EVERY_TYPE = frozenset({"float32", "float16", "bfloat16", "quantized"})
+FLOAT32_OR_CODES = frozenset({"float32", "quantized"})
+
 _TYPES = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 _BITS: dict[Precision, Literal[4, 8]] = {"int8": 8, "int4": 4}
 
 
 def matrices(graph: ir.Graph) -> list[ir.Value]:
-    """The initializers that products and embeddings read, each once."""
-    read = (node.inputs[1] for node in nodes_of(graph, LINEAR, EMBEDDING))
+    """Return the weight matrices that the graph's ops read, each once."""
+    ours = ((node, op) for node in graph if (op := record_of(node)) and op.matrices)
+    read = (node.inputs[place] for node, op in ours for place in op.places(op.matrices))
     return [matrix for matrix in dict.fromkeys(read) if matrix is not None]
 
 
 def encode_weights(
     model: ir.Model, precision: Precision, native: Collection[str], every_layout: bool
 ) -> None:
-    """`keep` widens only a type that the target does not compute with."""
+    """`keep` widens only a type that is not `native`, as the target's products cannot read it."""
     graph = model.graph
     layouts = _new_layouts(graph, _BITS[precision], every_layout) if precision in _BITS else {}
     if precision not in _TYPES:

@@ -64,7 +64,7 @@ def test_the_reject_policy_refuses_only_a_window_shorter_than_the_context(tmp_pa
     ("precision", "most"), [("fp16", 1e-5), ("bf16", 5e-4), ("int8", 2e-3), ("int4", 0.2)]
 )
 def test_every_precision_runs_on_every_target(opened, precision, most):
-    if precision == "bf16" and opened(LOOP_SMALL).engine.target.on_device:
+    if precision == "bf16" and opened(LOOP_SMALL).interface.provider == "cuda":
         pytest.skip("it computes in bfloat16 too: see tests/cuda")
     ids, logits = expected("loop-small")
     assert 1e-9 < mean_kl(logits, opened(LOOP_SMALL, precision).logits(ids)) < most

@@ -3,12 +3,15 @@
 import collections
 import dataclasses
 
+import numpy as np
 import pytest
 from models import DENSE, LOOPED
 
 import lowering
-from lowering.targets.pipeline import stages
-from lowering.targets.records import TARGETS
+from lowering.graph.editing import insert_after, nodes_of, read_instead, shared_constant
+from lowering.ops.model.rowwise import ROTARY
+from lowering.targets import TARGETS
+from lowering.targets.pipeline import lower, stages
 
 
 def op_counts(spec, precision):
@@ -33,3 +36,14 @@ def test_inputs_are_joined_only_where_that_is_possible_and_free(spec, precision,
     counts = op_counts(spec, precision)
     assert counts["RotaryGroupAttention"] == joined
     assert counts["ContribLinear"] + counts["NBitsLinear"] == products
+
+
+@pytest.mark.parametrize("place", [0, 1], ids=["query", "key"])
+def test_a_scale_between_the_rotation_and_attention_is_kept(place):
+    model = lowering.build(DENSE)
+    rotary = nodes_of(model.graph, ROTARY)[place]
+    half = shared_constant(model.graph, "half", np.array(0.5, np.float32))
+    read_instead(rotary.outputs, scale := insert_after(rotary, "Mul", *rotary.outputs, half))
+    lower(model, TARGETS["ort"], "keep")
+    assert [node.op_type for node in scale.successors()] == ["GroupAttention"]
+    assert sum(node.op_type == "RotaryGroupAttention" for node in model.graph) == 1

@@ -9,6 +9,11 @@ import pytest
 from models import DENSE, LOOPED, WINDOWED
 
 import lowering
+from lowering.ops.catalog import OPS
+from lowering.ops.standard import type_of
+from lowering.ops.traits import EVERY_TOKEN, PER_TOKEN
+from lowering.targets import TARGETS
+from lowering.targets.pipeline import stages
 
 
 def rows_of_each_block(folder, tokens, **counts):
@@ -53,3 +58,12 @@ def test_each_block_computes_only_the_positions_that_something_needs(exported, s
 def test_the_cuda_target_trims_later_loops_as_far(exported, spec, counts, rows):
     folder = exported(dataclasses.replace(spec, block_count=3), "cuda", "fp32")
     assert rows_of_each_block(folder, 200, **counts) == rows
+
+
+@pytest.mark.parametrize(("reach", "trimmed"), [(PER_TOKEN, True), (EVERY_TOKEN, False)])
+def test_an_op_gets_the_positions_that_its_record_asks_for(monkeypatch, reach, trimmed):
+    monkeypatch.setitem(OPS, "SwiGLU", dataclasses.replace(OPS["SwiGLU"], reach=reach))
+    model = lowering.build(DENSE)
+    list(stages(model, TARGETS["cpu"], "keep"))
+    *_, last = (node for node in model.graph if node.op_type == "SwiGLU")
+    assert (type_of(last.inputs[0]).shape[1] != "tokens") == trimmed

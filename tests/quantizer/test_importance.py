@@ -6,8 +6,8 @@ from small_decoder import arrays_of, as_weight, model_of, small_spec
 
 from lowering.errors import LoweringError
 from lowering.quantizer.importance import Importance
+from lowering.targets import TARGETS
 from lowering.targets.pipeline import lower
-from lowering.targets.records import TARGETS
 from lowering.weights.lazy import FLOAT32
 
 SPEC = small_spec(block_count=2)

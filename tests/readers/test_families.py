@@ -17,7 +17,7 @@ from readers.tiny import CONFIG, load, refusal, spec_of
 from transformers import AutoConfig
 
 from lowering import LoweringError
-from lowering.targets.records import TARGETS
+from lowering.targets import TARGETS
 
 BASE = {**CONFIG, "head_dim": 8}
 ALTERNATING = ["sliding_attention", "full_attention"]
@@ -109,7 +109,7 @@ def test_unusual_heads_match_or_are_refused_at_export(tmp_path, target, heads, g
     sizes = {"num_attention_heads": heads, "num_key_value_heads": groups, "head_dim": width}
     model = random_model(tmp_path, BASE | MISTRAL | sizes)
     model.save_pretrained(tmp_path)
-    if TARGETS[target].contrib_ops and width % 8:
+    if target in ("cuda", "ort") and width % 8:
         with pytest.raises(LoweringError, match=str(width)):
             exported(tmp_path, tmp_path, target)
         assert not (tmp_path / "export").exists()

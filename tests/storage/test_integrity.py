@@ -118,10 +118,32 @@ def test_an_undecodable_name_in_a_graph_with_no_checksum_is_a_clear_error(tmp_pa
     ],
     ids=str,
 )
-def test_an_edited_manifest_is_refused_by_name(folder, edit):
+def test_an_edited_manifest_of_format_1_is_refused_by_name(tmp_path, edit):
+    folder = shutil.copytree(Path(__file__).parents[1] / "formats" / "1-int4", tmp_path / "out")
     manifest = json.loads((folder / "lowering.json").read_text())
     edited = manifest | edit | {"spec": manifest["spec"] | edit.get("spec", {})}
     (folder / "lowering.json").write_text(json.dumps(edited))
+    with pytest.raises(LoweringError, match=r"lowering\.json"):
+        lowering.Session(folder)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"caches": []},
+        {"caches": [{"number": 0, "heads": 2, "head_width": 16, "ring_window": None}]},
+        {"inputs": ["input_ids"]},
+        {"vocabulary_size": 5},
+        {"maximum_context": 0},
+        {"states": [{"name": "of a later release"}]},
+        {"of a later release": 1},
+    ],
+    ids=str,
+)
+def test_an_edited_interface_is_refused_by_name(folder, edit):
+    manifest = json.loads((folder / "lowering.json").read_text())
+    manifest["interface"] |= edit
+    (folder / "lowering.json").write_text(json.dumps(manifest))
     with pytest.raises(LoweringError, match=r"lowering\.json"):
         lowering.Session(folder)
 

@@ -12,10 +12,9 @@ import typer
 from numpy.typing import NDArray
 
 import lowering
-from lowering.choices import Precision
+from lowering.choices import Precision, TargetName
 from lowering.ops.library import instruction_sets
 from lowering.storage.manifest import WEIGHTS_FILE, read_manifest
-from lowering.targets.records import TARGETS, TargetName
 from lowering.tools.verify.quality import log_softmax
 
 TEXT = '''The ferry to the island runs twice a day in summer, and only when the weather allows in
@@ -137,7 +136,7 @@ def path_logits(
     folder: Path, prompts: list[list[int]], threads: int | None
 ) -> Iterator[tuple[str, list[Logits]]]:
     """Each way that an export can compute the prompts' logits here. They round differently."""
-    own_kernels = TARGETS[read_manifest(folder).target].panels
+    own_kernels = read_manifest(folder).target == "cpu"
     for name in instruction_sets() if own_kernels else [""]:
         with mock.patch.dict(os.environ, {"LOWERING_INSTRUCTION_SET": name} if name else {}):
             session = lowering.Session(folder, threads=threads)

@@ -1,13 +1,18 @@
 """The fastest that this machine could run a model, from its measured rates."""
 
 import json
-import math
 import platform
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 
+import lowering
 from lowering import ops
 from lowering.model.spec import Spec
+from lowering.ops.catalog import record_of
+from lowering.ops.model.attention import ATTENTION
+from lowering.ops.standard import attributes_of, type_of
+from lowering.ops.traits import total
 from lowering.tools.measuring.timing import Rates
 
 _FLOAT16_BYTES = 2
@@ -26,15 +31,17 @@ def measure_rates(work: Path, threads: int) -> Rates:
 
 def prompt_limit(spec: Spec, tokens: int, precision: str, rates: Rates) -> float:
     """Tokens a second, on the positions that trimming leaves, with attention at the 16-bit rate."""
-    shapes = spec.weight_shapes()
-    block = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("blocks.0."))
-    per_key = 4 * spec.query_head_count * spec.width_per_head
+    visits = defaultdict(list)
+    for node in lowering.build(spec).graph:
+        if "block" in node.metadata_props and (op := record_of(node)):
+            cost = op.cost(*map(type_of, node.inputs), **attributes_of(node))
+            visits[tuple(node.metadata_props.values())].append((op, cost))
     seconds, positions = 0.0, 1
-    for layer, window in reversed(list(enumerate(spec.windows()))):
-        keys = window or tokens - positions / 2
-        if layer >= spec.block_count:
-            keys += tokens - positions / 2
-        seconds += positions * (2 * block / rates[precision] + per_key * keys / rates["keep"])
+    for costs, window in reversed(list(zip(visits.values(), spec.windows(), strict=True))):
+        products = total(cost for op, cost in costs if op.matrices).fixed
+        attention = total(cost for op, cost in costs if op is ATTENTION)
+        attending = attention.fixed + attention.per_context_token * (tokens - positions / 2)
+        seconds += positions * (products / rates[precision] + attending / rates["keep"])
         positions = min(positions + (window or tokens) - 1, tokens)
     return tokens / seconds
 

@@ -13,12 +13,11 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
 import lowering
-from lowering.choices import Precision
+from lowering.choices import Precision, TargetName
 from lowering.model.random_weights import random_weights
 from lowering.model.spec import Spec
 from lowering.readers.hugging_face import HUGGING_FACE
 from lowering.readers.loading import open_source, source_weights
-from lowering.targets.records import TargetName
 from lowering.tools.benchmarks.gguf_files import quantize_gguf, write_gguf
 from lowering.weights.lazy import BFLOAT16
 

@@ -34,19 +34,21 @@ def bench(
 
     start = perf_counter()
     engine = OurEngine(folder, threads, provider, batch)
-    load_seconds, spec = perf_counter() - start, engine.session.spec
-    steps = min(steps, spec.maximum_context // 2) if prompt_tokens is None else steps
-    lengths = prompt_tokens or [min(_DEFAULT_PROMPT, spec.maximum_context - steps)]
-    if max(lengths) + steps > spec.maximum_context:
+    load_seconds, interface = perf_counter() - start, engine.session.interface
+    steps = min(steps, interface.maximum_context // 2) if prompt_tokens is None else steps
+    lengths = prompt_tokens or [min(_DEFAULT_PROMPT, interface.maximum_context - steps)]
+    if max(lengths) + steps > interface.maximum_context:
         raise LoweringError(
             f"a prompt of {max(lengths)} and {steps} steps do not fit in the model's context of "
-            f"{spec.maximum_context}"
+            f"{interface.maximum_context}"
         )
 
-    time_run(engine, spec.vocabulary_size, 1, 1)  # brings the weights into memory
+    time_run(engine, interface.vocabulary_size, 1, 1)  # brings the weights into memory
     runs = []
     for length in lengths:
-        timings = [time_run(engine, spec.vocabulary_size, length, steps) for _ in range(rounds)]
+        timings = [
+            time_run(engine, interface.vocabulary_size, length, steps) for _ in range(rounds)
+        ]
         first_token = median(timing.prompt_seconds for timing in timings)
         step = median(timing.step_seconds for timing in timings)
         runs.append(

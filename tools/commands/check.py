@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lowering.model.spec import Spec, is_matrix
-from lowering.targets.records import SPARE_SLOTS
+from lowering.targets.target import SPARE_SLOTS
 from lowering.tools.commands.options import Revision, Source, WindowPolicy
 
 

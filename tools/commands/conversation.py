@@ -70,7 +70,7 @@ class Conversation:
 
     def _fitting(self, turns: Messages) -> Messages:
         """Drop the oldest exchanges if the context has too little room left for a reply."""
-        context = self._session.spec.maximum_context
+        context = self._session.interface.maximum_context
         reserve = max(min(self._max_new_tokens, context // 4), 1)
         if len(turns) == 1 or self._token_count(turns) + reserve <= context:
             return turns
@@ -96,7 +96,7 @@ class Conversation:
         if reply.finish_reason == "length":
             tell(f"The reply was cut at the limit of --max-new-tokens {self._max_new_tokens}.")
         elif reply.finish_reason == "context":
-            context = self._session.spec.maximum_context
+            context = self._session.interface.maximum_context
             tell(f"The reply was cut at the end of the model's context of {context} tokens.")
 
 

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lowering.choices import Precision
-from lowering.targets.records import TargetName
+from lowering.choices import Precision, TargetName
 from lowering.tools.commands.options import Revision, Source, WindowPolicy
 from lowering.tools.commands.streams import tell
 

@@ -80,7 +80,7 @@ def run(
     if typing and prompt is None:
         conversation.hold()
         return
-    piped = "" if typing or sys.stdin is None else _piped_text(session.spec.maximum_context)
+    piped = "" if typing or sys.stdin is None else _piped_text(session.interface.maximum_context)
     if not (prompt or piped):
         raise LoweringError("the prompt is empty; to chat, leave it out and run in a terminal")
     conversation.answer("\n\n".join(filter(None, [prompt, piped])))

@@ -6,10 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from lowering.choices import Precision
+from lowering.choices import Precision, TargetName
 from lowering.errors import LoweringError
 from lowering.paths import user_path
-from lowering.targets.records import TargetName
 from lowering.tools.commands.options import Revision
 from lowering.tools.commands.streams import tell
 

@@ -1,7 +1,6 @@
 """What the manifest says of the model, against the source. The source is the truth."""
 
 from collections.abc import Iterator, Mapping
-from itertools import zip_longest
 
 from lowering.model.spec import Spec
 from lowering.storage.manifest import Manifest
@@ -21,5 +20,7 @@ def manifest_notes(manifest: Manifest, spec: Spec, weights: Mapping[str, Weight]
 
 def manifest_faults(manifest: Manifest, spec: Spec) -> Iterator[Fault]:
     """The runtime sizes its rings by the manifest, and no prompt need be long enough to show it."""
-    if any(a != b for a, b in zip_longest(manifest.spec.windows(), spec.windows())):
+    windows = spec.windows()
+    true_rings = manifest.interface.rings.items() <= dict(enumerate(windows)).items()
+    if manifest.spec.windows() != windows or not true_rings:
         yield Fault(message="the manifest: its windows are not the source's")

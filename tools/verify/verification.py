@@ -18,7 +18,6 @@ from lowering.paths import user_path
 from lowering.readers.loading import open_source, source_weights
 from lowering.storage.integrity import missing_files
 from lowering.storage.manifest import MODEL_FILE, Manifest, read_manifest
-from lowering.targets.records import TARGETS, Target
 from lowering.text.files import reading
 from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.claims import manifest_faults, manifest_notes
@@ -119,7 +118,7 @@ def _check_numbers(
         ids = probe.prompt + greedy[:-1]
         held_weights = {name: held.weight for name, held in stored.items()}
         decoded = Reference(spec, held_weights, products=quantized_products(weights, stored))
-        rounding = _rounding(model.graph, stored, TARGETS[manifest.target])
+        rounding = _rounding(model.graph, stored, manifest.interface.provider)
         comparison = Comparison(decoded, rounding, probe, store)
         arithmetic, coverage = _check_arithmetic(comparison, ids, progress)
         logits = _paired_logits(Reference(spec, weights), ids, store, progress)
@@ -140,14 +139,14 @@ def _faults(checks: Iterable[Check]) -> list[Fault]:
     return [fault for check in checks for fault in check.faults()]
 
 
-def _rounding(graph: ir.Graph, stored: Mapping[str, Stored], target: Target) -> Rounding:
+def _rounding(graph: ir.Graph, stored: Mapping[str, Stored], provider: str) -> Rounding:
     """Products round as coarsely as the narrowest matrix lets them."""
     bits = min(
         8 if held.code_bits else 12 if held.weight.dtype.itemsize == 2 else 19
         for held in stored.values()
     )
     half = any(value.dtype == ir.DataType.FLOAT16 for value in graph.inputs)
-    activations = _activation_type(stored) if target.on_device else FLOAT32
+    activations = _activation_type(stored) if provider == "cuda" else FLOAT32
     return Rounding(bits, np.float16 if half else np.float32, activations)
 
 

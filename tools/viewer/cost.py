@@ -1,31 +1,27 @@
-"""The arithmetic that a node does for one token. A multiply-add counts as two operations."""
+"""The arithmetic that each node of a drawn graph does for one token."""
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
+import onnx_ir as ir
+
+from lowering.ops.catalog import OPS
+from lowering.ops.model.rowwise import ROTARY
+from lowering.ops.record import DOMAIN, Type
+from lowering.ops.traits import Cost, attention_cost, total
 from lowering.tools.viewer.snapshot import Node, Role, Tensor
 
-_ROTATING, _GATING, _BLENDING = 3, 2, 3
+# Our ops state their own costs. These are for the ops that their bodies are written in.
 _PER_OUTPUT_CHANNEL = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Sigmoid"], 1),
-    **dict.fromkeys(["Rotary", "RotaryEmbedding"], _ROTATING),
-    "GatedResidual": _BLENDING,
-    "SwiGLU": 3,
-    **dict.fromkeys(["RMSNorm", "RMSNormalization", "SimplifiedLayerNormalization"], 4),
-    **dict.fromkeys(["AddNorm", "SkipSimplifiedLayerNormalization"], 5),
+    "RotaryEmbedding": 3,
+    **dict.fromkeys(["RMSNormalization", "SimplifiedLayerNormalization"], 4),
+    "SkipSimplifiedLayerNormalization": 5,
 }
 _ONLY_MOVES = {
-    *("AppendHeads", "SplitHeads", "LastPositions", "Cast", "CastLike", "Concat", "Constant"),
-    *("Flatten", "Gather", "Reshape", "Shape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
-    *("ColumnCount", "Expand", "GatherElements", "Join", "LastRealPositions"),
+    *("Cast", "CastLike", "Concat", "Constant", "Expand", "Flatten", "Gather", "GatherElements"),
+    *("Reshape", "Shape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
 }
-
-
-class Cost(NamedTuple):
-    fixed: int
-    per_context_token: int = 0
-    """What attention without a window adds for each token that it sees."""
 
 
 def costs(nodes: Iterable[Node]) -> list[Cost | None]:
@@ -40,18 +36,24 @@ def costs(nodes: Iterable[Node]) -> list[Cost | None]:
             seen_as.update((tensor.name, tensor._replace(role=role)) for tensor in node.outputs)
             found.append(Cost(0))
         else:
-            found.append(_cost(node, inputs))
+            found.append(_own_cost(node) if node.domain == DOMAIN else _foreign_cost(node, inputs))
             if node.op == "Reshape" and not _channels(flat := node.outputs[0]):
                 seen_as[flat.name] = flat._replace(shape=inputs[0].shape)
     return found
 
 
-def total(found: Iterable[Cost | None]) -> Cost:
-    known = [cost for cost in found if cost is not None]
-    return Cost(sum(c.fixed for c in known), sum(c.per_context_token for c in known))
+def _own_cost(node: Node) -> Cost | None:
+    types = [Type(ir.DataType.FLOAT, tensor.shape or ()) for tensor in node.inputs]
+    attributes = dict(node.attributes)
+    if "window" in attributes:
+        attributes["window"] = node.window or 0
+    try:
+        return OPS[node.op].cost(*types, **attributes)
+    except (LookupError, TypeError, ValueError):  # a graph from a file may not fit its ops
+        return None
 
 
-def _cost(node: Node, inputs: list[Tensor]) -> Cost | None:
+def _foreign_cost(node: Node, inputs: list[Tensor]) -> Cost | None:
     if node.op in _ONLY_MOVES:
         return Cost(0)
     channels = _channels(node.outputs[0])
@@ -68,14 +70,12 @@ def _cost(node: Node, inputs: list[Tensor]) -> Cost | None:
 
 
 def _attention(node: Node, channels: int) -> Cost:
-    """A multiply-add for each channel of the scores, and one for each of the result."""
-    parts = [Cost(4 * channels * node.window) if node.window else Cost(0, 4 * channels)]
-    if node.is_loop_attention:
-        parts.append(Cost((_GATING + _BLENDING) * channels, 4 * channels))
-    if node.op == "RotaryGroupAttention" or node.size("do_rotary"):
-        # Its input is the query, the key and the value, of which the first two turn.
-        parts.append(Cost(_ROTATING * (channels + _channels(node.inputs[0])) // 2))
-    return total(parts)
+    query = Type(ir.DataType.FLOAT, (channels,))
+    # With `do_rotary` its input is the query, the key and the value, of which the first two turn.
+    turned = (channels + _channels(node.inputs[0])) // 2 if node.size("do_rotary") else 0
+    return total(
+        [attention_cost(query, window=node.window or 0), ROTARY.cost(query.with_width(turned))]
+    )
 
 
 def _product(node: Node, inputs: list[Tensor], matrices: list[Tensor]) -> Cost | None:
@@ -85,7 +85,7 @@ def _product(node: Node, inputs: list[Tensor], matrices: list[Tensor]) -> Cost |
     # Scales and zero points are smaller than the matrix that they belong to.
     largest = max(matrices, key=lambda matrix: matrix.stored_bytes)
     count = sum(matrix.shape == largest.shape for matrix in matrices)
-    if rows := node.size("row_count", "N"):
+    if rows := node.size("N"):
         weights = rows * _channels(x)
     elif largest.is_float:
         weights = math.prod(size if isinstance(size, int) else 0 for size in largest.shape or ())

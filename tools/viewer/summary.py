@@ -1,6 +1,7 @@
 """The model as a whole, in a few facts."""
 
-from lowering.tools.viewer.cost import costs, total
+from lowering.ops.traits import total
+from lowering.tools.viewer.cost import costs
 from lowering.tools.viewer.structure import weights_of
 from lowering.tools.viewer.viewed_model import ViewedModel
 from lowering.tools.viewer.wording import count, operations, size_of

@@ -1,6 +1,5 @@
 """What is drawn: a config, a checkpoint or an export, taken through the passes."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from lowering import readers
-from lowering.choices import Precision
+from lowering.choices import Precision, TargetName
 from lowering.errors import LoweringError, refuse
 from lowering.model.builder import build_graph
 from lowering.model.spec import Spec
@@ -20,8 +19,8 @@ from lowering.readers.source import Config
 from lowering.readers.validation import validated_spec
 from lowering.storage.integrity import missing_files
 from lowering.storage.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest
+from lowering.targets import TARGETS
 from lowering.targets.pipeline import stages
-from lowering.targets.records import TARGETS, TargetName
 from lowering.text.files import reading
 from lowering.tools.viewer.snapshot import Step, snapshot
 from lowering.tools.viewer.stand_ins import blank_weights, nearest_spec
@@ -132,18 +131,8 @@ def _passes(
 ) -> Iterator[Step]:
     model = build_graph(spec, weights)
     yield snapshot(model, "build", "The model's mathematics, with no cache and no fusion.")
-    for name in stages(model, TARGETS[target], precision):
-        # A pass lives in the module of its name, which opens by saying what it does.
-        module = next(
-            (
-                m
-                for n, m in sys.modules.items()
-                if n.startswith("lowering.passes.") and n.endswith(f".{name}")
-            ),
-            None,
-        )
-        summary = (module.__doc__ or "") if module else ""
-        yield snapshot(model, name, summary.partition("\n")[0])
+    for stage in stages(model, TARGETS[target], precision):
+        yield snapshot(model, *stage)
 
 
 def _title(path: Path) -> str:

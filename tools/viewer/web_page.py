@@ -9,9 +9,10 @@ import jinja2
 
 from lowering.ops.catalog import OPS
 from lowering.ops.record import DOMAIN
-from lowering.targets.records import TARGETS
+from lowering.ops.traits import Cost
+from lowering.targets import TARGETS
 from lowering.tools.viewer.architecture import architecture
-from lowering.tools.viewer.cost import Cost, costs
+from lowering.tools.viewer.cost import costs
 from lowering.tools.viewer.figure import Figure
 from lowering.tools.viewer.sheets import sheets
 from lowering.tools.viewer.snapshot import Node, Place, Step, Tensor
@@ -84,7 +85,7 @@ def _data(viewed: ViewedModel) -> dict[str, Any]:
         "tensors": list(tensors),
         "figures": list(map(embedded_svg, figures)),
         "ownDomain": DOMAIN,
-        "kernelProvider": target.provider if target.own_ops else None,
+        "kernelProvider": target.provider if target.kept_ops else None,
         "ownOps": {
             name: {
                 "summary": (op.body.__doc__ or "").partition("\n")[0],

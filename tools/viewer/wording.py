@@ -7,7 +7,7 @@ from itertools import groupby
 
 from rich.filesize import decimal
 
-from lowering.tools.viewer.cost import Cost
+from lowering.ops.traits import Cost
 from lowering.tools.viewer.snapshot import Tensor
 
 _MOST_RANGES = 4

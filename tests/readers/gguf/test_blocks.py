@@ -12,7 +12,7 @@ from readers.tiny import CONFIG, load, refusal
 
 import lowering
 from lowering.readers.gguf.blocks import unpack
-from lowering.targets.records import TARGETS
+from lowering.targets import TARGETS
 from lowering.weights.lazy import BFLOAT16, FLOAT16
 
 KINDS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]

@@ -7,7 +7,7 @@ from readers.gguf.writing import contents, converted, random_blocks, write_file
 from readers.running import IDS, PARITY, exported, largest_error, logits_of, random_model, recorded
 from readers.tiny import CONFIG, spec_of
 
-from lowering.targets.records import TARGETS
+from lowering.targets import TARGETS
 
 BASE = {**CONFIG, "num_attention_heads": 8, "head_dim": 16}
 ORIGINAL = {"original_max_position_embeddings": 16}

@@ -5,7 +5,7 @@ import pytest
 import lowering
 from lowering.passes.caches import trim_positions
 from lowering.runtime.cache import Cache
-from lowering.targets.records import TARGETS
+from lowering.targets import TARGETS
 from lowering.tools.verify.summary import summary
 from lowering.tools.verify.verification import verify
 

@@ -5,7 +5,7 @@ import pytest
 from models import HAS_CUDA, HAS_GPU
 
 import lowering
-from lowering.targets.records import TARGETS
+from lowering.targets import TARGETS
 from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.tracing import LOGITS, _add_output, run_export

@@ -7,7 +7,7 @@ from models import PARITY
 import lowering
 from lowering.choices import Precision
 from lowering.rope import YarnScaling
-from lowering.targets.records import TARGETS
+from lowering.targets import TARGETS
 from lowering.tools.verify.summary import summary
 from lowering.tools.verify.verification import verify
 

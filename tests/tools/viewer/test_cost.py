@@ -1,8 +1,9 @@
 import pytest
 
 import lowering
-from lowering.targets.records import TARGETS
-from lowering.tools.viewer.cost import Cost, costs, total
+from lowering.ops.traits import Cost, total
+from lowering.targets import TARGETS
+from lowering.tools.viewer.cost import costs
 from lowering.tools.viewer.snapshot import Node, Tensor
 from lowering.tools.viewer.viewed_model import open_viewed_model
 

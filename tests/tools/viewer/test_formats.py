@@ -9,7 +9,7 @@ import pygraphviz
 import pytest
 
 import lowering
-from lowering.targets.records import TARGETS
+from lowering.targets import TARGETS
 from lowering.tools.viewer.formats import check_format, write_view
 from lowering.tools.viewer.viewed_model import open_viewed_model
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import lowering
-from lowering.targets.records import TARGETS
+from lowering.targets import TARGETS
 from lowering.tools.viewer.architecture import architecture
 from lowering.tools.viewer.viewed_model import open_viewed_model
 

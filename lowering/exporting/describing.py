@@ -1,0 +1,45 @@
+"""Read from a lowered graph what a runtime needs to know to drive it."""
+
+import onnx_ir as ir
+
+from lowering.model.spec import Spec
+from lowering.ops.catalog import OPS, record_of
+from lowering.ops.standard import type_of
+from lowering.ops.traits import Window
+from lowering.storage.interface import CacheRecord, Interface
+from lowering.targets.target import SPARE_SLOTS, Target
+
+_PAST = "past_key_values."
+
+
+def describe(graph: ir.Graph, target: Target, spec: Spec) -> Interface:
+    """Describe a graph whose passes have run, and whose ops have not been inlined yet."""
+    context = int(graph.metadata_props["maximum_context"])
+    inputs = {str(value.name): value for value in graph.inputs}
+    keys = [one for name, one in inputs.items() if name.startswith(_PAST) and name.endswith("key")]
+    return Interface(
+        provider=target.provider,
+        own_ops=any(record_of(node) in target.kept_ops for node in graph),
+        inputs=tuple(name for name in inputs if not name.startswith(_PAST)),
+        caches=tuple(_cache(number, past, context) for number, past in enumerate(keys)),
+        fixed_size_caches=type_of(keys[0]) == type_of(graph.outputs[1]),
+        spare_slots=SPARE_SLOTS,
+        chunked_batches=target.chunked_batches,
+        exact_steps=target.exact_steps,
+        vocabulary_size=type_of(graph.outputs[0]).width,
+        maximum_context=context,
+        parameter_count=spec.parameter_count(),
+        loop_count=spec.loop_count,
+    )
+
+
+def _cache(number: int, past: ir.Value, context: int) -> CacheRecord:
+    (writer,) = past.consumers()
+    is_ring = isinstance(OPS[writer.op_type].reach, Window)
+    window = writer.attributes.get_int("window") if is_ring else None
+    return CacheRecord(
+        number=number,
+        heads=int(type_of(past).shape[1]),
+        head_width=type_of(past).width,
+        ring_window=window if window and window < context else None,
+    )

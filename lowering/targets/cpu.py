@@ -1,0 +1,45 @@
+"""The `cpu` target: our own kernels on onnxruntime's CPU provider."""
+
+from functools import partial
+
+from lowering.choices import Precision
+from lowering.ops.cache.loop_attention import LOOP_ATTENTION
+from lowering.ops.catalog import CACHE_OPS, CPU_OPS, MODEL_OPS
+from lowering.ops.model.attention import SPLIT_HEADS
+from lowering.ops.model.linear import EMBEDDING, LINEAR
+from lowering.passes.caches.add_caches import add_in_place_caches
+from lowering.passes.caches.choose_cache_type import choose_cache_type
+from lowering.passes.caches.move_padding import move_padding
+from lowering.passes.caches.trim_positions import trim_positions
+from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
+from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
+from lowering.passes.rounding.pad_rotary_table import pad_rotary_table
+from lowering.passes.weights.encode_weights import EVERY_TYPE, encode_weights
+from lowering.passes.weights.pack_panels import pack_panels
+from lowering.targets.target import SPARE_SLOTS, Pass, Target
+
+
+def _passes(precision: Precision) -> list[Pass]:
+    return [
+        fuse_loop_gate,
+        fuse_gated_residual,
+        partial(encode_weights, precision=precision, native=EVERY_TYPE, every_layout=True),
+        partial(move_padding, to_the_left=True),
+        partial(add_in_place_caches, choose_type=choose_cache_type),
+        partial(trim_positions, spare_slots=SPARE_SLOTS, padded_on_the_right=False),
+        pack_panels,
+        pad_rotary_table,
+    ]
+
+
+_LEGAL = (MODEL_OPS | CACHE_OPS | CPU_OPS) - {LINEAR, EMBEDDING, SPLIT_HEADS, LOOP_ATTENTION}
+
+CPU = Target(
+    provider="cpu",
+    passes=_passes,
+    legal_ops=_LEGAL,
+    kept_ops=_LEGAL,
+    foreign_domains=frozenset(),
+    chunked_batches=True,
+    exact_steps=True,
+)
