@@ -1,6 +1,7 @@
 """An op is one record. Its body, in standard ONNX ops, is both its signature and its definition."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
@@ -71,7 +72,10 @@ class Op:
     """Draws a valid call, odd sizes included."""
     _: KW_ONLY
     version: int
-    """It rises when the op's meaning or layout changes, so that no kernel misreads an old node."""
+    """It rises when the op's meaning or layout changes, so that no kernel misreads an old node.
+
+    onnxruntime finds a kernel by name alone, so version 2 of `Rotary` has the body `RotaryV2`.
+    """
     reach: Reach
     matrices: tuple[str, ...]
     """The parameters that are weight matrices, which the export's precision applies to."""
@@ -86,6 +90,13 @@ class Op:
     What it works out again from the inputs takes its shape from `d`. A runtime then cannot do that
     work during the forward pass, and hold the results of every block at once.
     """
+
+    def __post_init__(self) -> None:
+        named = re.search(r"V(\d+)$", self.name)
+        if self.version != (int(named[1]) if named else 1):
+            raise ValueError(
+                f"the name {self.name} does not say that its version is {self.version}"
+            )
 
     @property
     def name(self) -> str:

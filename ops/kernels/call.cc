@@ -4,6 +4,17 @@
 #include <stdexcept>
 
 namespace lowering {
+namespace {
+
+template <class Parameter>
+size_t place_of(std::string_view name, const std::vector<Parameter>& parameters) {
+  for (size_t place = 0; place < parameters.size(); ++place) {
+    if (parameters[place].name == name) return place;
+  }
+  throw std::logic_error("the kernel's signature has no " + std::string(name));
+}
+
+}  // namespace
 
 void check(const ort::Api& api, ort::Status* status) {
   if (!status) return;
@@ -22,12 +33,21 @@ Index Shape::size() const {
   return product;
 }
 
-Tensor Call::input(size_t index, size_t rank) {
+const ort::Value* Call::value_of(std::string_view name) const {
   const ort::Value* value = nullptr;
-  check(api, api.KernelContext_GetInput(context, index, &value));
-  const Tensor tensor = open(value);
-  seen_[seen_count_++] = tensor.shape;
-  require(tensor.shape.rank == rank, "another number of axes in the last input listed");
+  check(api, api.KernelContext_GetInput(context, place_of(name, signature_.inputs), &value));
+  return value;
+}
+
+const Number& Call::attribute(std::string_view name) const {
+  return attributes_[place_of(name, signature_.attributes)];
+}
+
+Tensor Call::input(std::string_view name, size_t rank) const {
+  const Tensor tensor = open(value_of(name));
+  if (tensor.shape.rank != rank) {
+    fail("expected " + std::to_string(rank) + " axes in " + std::string(name));
+  }
   return tensor;
 }
 
@@ -57,10 +77,16 @@ void Call::require(bool holds, const char* expectation) const {
 
 void Call::fail(std::string message) const {
   message += "; the inputs' shapes are";
-  for (size_t input = 0; input < seen_count_; ++input) {
-    message += " [";
-    for (size_t axis = 0; axis < seen_[input].rank; ++axis) {
-      message += (axis ? ", " : "") + std::to_string(seen_[input][axis]);
+  for (const Input& input : signature_.inputs) {
+    const ort::Value* value = value_of(input.name);
+    if (!value) continue;
+    Type type;
+    const int64_t* sizes = nullptr;
+    size_t rank = 0;
+    check(api, api.GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
+    message.append(" ").append(input.name).append("[");
+    for (size_t axis = 0; axis < rank; ++axis) {
+      message += (axis ? ", " : "") + std::to_string(sizes[axis]);
     }
     message += "]";
   }

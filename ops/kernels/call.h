@@ -2,14 +2,12 @@
 #pragma once
 
 #include <initializer_list>
+#include <span>
 #include <string>
 
-#include "onnxruntime_api.h"
+#include "signature.h"
 
 namespace lowering {
-
-using Index = int64_t;
-using ort::Type;
 
 // Throws what onnxruntime reports. library.cc turns every exception back into a status.
 void check(const ort::Api& api, ort::Status* status);
@@ -36,18 +34,18 @@ struct Tensor {
   Index value_bytes() const { return type == Type::kFloat32 ? 4 : 2; }  // of the float types
 };
 
-// A node's attributes, in the order that its op lists them.
-struct Attributes {
-  Index integers[4] = {};
-  float real = 0;
-};
-
+// Inputs and attributes go by the names in the kernel's signature.
 class Call {
  public:
-  Call(const ort::Api& api, ort::KernelContext* context, const Attributes& attributes)
-      : api(api), context(context), attributes(attributes) {}
+  Call(const ort::Api& api, ort::KernelContext* context, const Signature& signature,
+       std::span<const Number> attributes)
+      : api(api), context(context), signature_(signature), attributes_(attributes) {}
 
-  Tensor input(size_t index, size_t rank);
+  Tensor input(std::string_view name, size_t rank) const;
+  // Whether the node gives this optional input.
+  bool has(std::string_view name) const { return value_of(name); }
+  Index integer(std::string_view name) const { return std::get<Index>(attribute(name)); }
+  float real(std::string_view name) const { return std::get<float>(attribute(name)); }
   Tensor output(size_t index, const Shape& shape, Type type = Type::kFloat32) const;
   // Throws unless `holds`, naming the expectation and the shapes of the inputs.
   void require(bool holds, const char* expectation) const;
@@ -55,14 +53,14 @@ class Call {
 
   const ort::Api& api;
   ort::KernelContext* const context;
-  const Attributes attributes;
 
  private:
+  const ort::Value* value_of(std::string_view name) const;
+  const Number& attribute(std::string_view name) const;
   Tensor open(const ort::Value* value) const;
 
-  static constexpr size_t kMostInputs = 10;
-  Shape seen_[kMostInputs];
-  size_t seen_count_ = 0;
+  const Signature& signature_;
+  const std::span<const Number> attributes_;  // read once, when the node was loaded
 };
 
 }  // namespace lowering

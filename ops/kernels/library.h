@@ -9,12 +9,8 @@
 namespace lowering {
 
 struct Op {
-  const char* name;
-  std::vector<Type> inputs, outputs;
-  std::function<void(Call&)> run;
-  std::vector<const char*> integer_attributes = {};
-  const char* real_attribute = nullptr;
-  size_t host_inputs = 0;  // how many of the last inputs are read on the host, to decide shapes
+  std::function<void(const Call&)> run;
+  Signature signature;
 };
 
 struct Library {
@@ -25,6 +21,9 @@ struct Library {
 // `choose` gives a library that is never freed, or null to leave every op to its body.
 ort::Status* register_library(ort::SessionOptions* options, const ort::ApiBase* base,
                               const Library* (*choose)());
+
+// The signatures of a library's kernels, as JSON.
+std::string signatures_of(const Library& library);
 
 }  // namespace lowering
 

@@ -9,6 +9,7 @@ namespace lowering::ort {
 
 constexpr uint32_t kApiVersion = 24;
 constexpr int kInvalidArgument = 2;
+constexpr int kRequired = 0, kOptional = 1;
 constexpr int kProviderMemory = 0, kHostMemory = -2;
 
 struct Status;

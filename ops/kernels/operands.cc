@@ -4,9 +4,9 @@
 
 namespace lowering {
 
-RotaryOperands rotary_operands(Call& call) {
-  const Tensor x = call.input(0, 3), cos = call.input(1, 3), sin = call.input(2, 3);
-  const Index heads = call.attributes.integers[0];
+RotaryOperands rotary_operands(const Call& call) {
+  const Tensor x = call.input("x", 3), cos = call.input("cos", 3), sin = call.input("sin", 3);
+  const Index heads = call.integer("head_count");
   call.require(divides(heads, x.shape[2]) && divides(2, x.shape[2] / heads),
                "head_count heads of an even width");
   const Index pairs = x.shape[2] / heads / 2;
@@ -15,8 +15,9 @@ RotaryOperands rotary_operands(Call& call) {
   return {x, cos, sin, call.output(0, x.shape, x.type), x.shape[0] * x.shape[1], heads, pairs};
 }
 
-LoopGateOperands loop_gate_operands(Call& call) {
-  const Tensor x = call.input(0, 3), weight = call.input(1, 2), bias = call.input(2, 1);
+LoopGateOperands loop_gate_operands(const Call& call) {
+  const Tensor x = call.input("x", 3), weight = call.input("weight", 2),
+               bias = call.input("bias", 1);
   const Index heads = weight.shape[0];
   call.require(x.shape[2] > 0 && x.shape[2] == weight.shape.size() && bias.shape[0] == heads,
                "a weight of [heads, head_width] that covers x's width, and a bias for each head");
@@ -24,8 +25,8 @@ LoopGateOperands loop_gate_operands(Call& call) {
   return {x, weight, bias, output, x.shape[0] * x.shape[1], heads, weight.shape[1]};
 }
 
-GatedResidualOperands gated_residual_operands(Call& call) {
-  const Tensor a = call.input(0, 3), b = call.input(1, 3), gate = call.input(2, 3);
+GatedResidualOperands gated_residual_operands(const Call& call) {
+  const Tensor a = call.input("a", 3), b = call.input("b", 3), gate = call.input("gate", 3);
   const Index heads = gate.shape[2];
   call.require(a.shape == b.shape, "a and b of one shape");
   call.require(gate.shape == Shape{a.shape[0], a.shape[1], heads} && divides(heads, a.shape[2]),
@@ -33,10 +34,10 @@ GatedResidualOperands gated_residual_operands(Call& call) {
   return {a, b, gate, call.output(0, a.shape, a.type), gate.shape.size(), a.shape[2] / heads};
 }
 
-Index kept_positions(Call& call, const Tensor& x, size_t counts) {
-  const Index wanted = *call.input(counts, 0).integers();
-  const Index to_follow = *call.input(counts + 1, 0).integers();
-  const Index extra = call.attributes.integers[0];
+Index kept_positions(const Call& call, const Tensor& x) {
+  const Index wanted = *call.input("wanted", 0).integers();
+  const Index to_follow = *call.input("tokens_to_follow", 0).integers();
+  const Index extra = call.integer("extra");
   call.require(
       std::min({wanted, to_follow, extra}) >= 0 && std::max(wanted, extra) < Index{1} << 62,
       "counts that are not negative");

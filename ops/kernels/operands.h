@@ -11,22 +11,22 @@ struct RotaryOperands {
   Tensor x, cos, sin, output;
   Index tokens, heads, pairs;
 };
-RotaryOperands rotary_operands(Call& call);
+RotaryOperands rotary_operands(const Call& call);
 
 struct LoopGateOperands {
   Tensor x, weight, bias, output;
   Index tokens, heads, head_width;
 };
-LoopGateOperands loop_gate_operands(Call& call);
+LoopGateOperands loop_gate_operands(const Call& call);
 
 struct GatedResidualOperands {
   Tensor a, b, gate, output;
   Index heads, head_width;  // the heads of all tokens
 };
-GatedResidualOperands gated_residual_operands(Call& call);
+GatedResidualOperands gated_residual_operands(const Call& call);
 
-// How many of x's positions stay, by the two counts that start at the input `counts`.
-Index kept_positions(Call& call, const Tensor& x, size_t counts);
+// How many of x's positions stay, by the inputs `wanted` and `tokens_to_follow`.
+Index kept_positions(const Call& call, const Tensor& x);
 
 // How many query heads share each head of this cache.
 Index query_group(const Call& call, const Tensor& query, const Tensor& keys, const Tensor& values);

@@ -12,15 +12,15 @@
 namespace lowering {
 namespace {
 
-Index panel_rows(Call& call, const Tensor& panels) {
-  const Index rows = call.attributes.integers[0];
+Index panel_rows(const Call& call, const Tensor& panels) {
+  const Index rows = call.integer("row_count");
   call.require(rows > 0 && panels.shape[0] == (rows - 1) / kPanelWidth + 1 && panels.shape[1] > 0,
                "ceil(row_count / 32) panels that are not empty");
   return rows;
 }
 
-Panels float_panels(Call& call) {
-  const Tensor panels = call.input(1, 3);
+Panels float_panels(const Call& call) {
+  const Tensor panels = call.input("panels", 3);
   call.require(panels.type == Type::kFloat32 || panels.type == Type::kFloat16 ||
                    panels.type == Type::kBFloat16,
                "float32, float16 or bfloat16 panels");
@@ -28,9 +28,10 @@ Panels float_panels(Call& call) {
   return {panels.data, panels.type, panel_rows(call, panels), panels.shape[1]};
 }
 
-QuantizedPanels quantized_panels(Call& call) {
-  const Tensor panels = call.input(1, 3);
-  const auto [_, bits, span, offsets] = call.attributes.integers;
+QuantizedPanels quantized_panels(const Call& call) {
+  const Tensor panels = call.input("panels", 3);
+  const Index bits = call.integer("bits"), span = call.integer("span");
+  const Index offsets = call.integer("offsets");
   call.require((bits == 4 || bits == 5 || bits == 6 || bits == 8) &&
                    (span == 32 || span == 64 || span == 128 || span == 256) &&
                    (offsets == 0 || offsets == 1),
@@ -48,8 +49,8 @@ QuantizedPanels quantized_panels(Call& call) {
 }
 
 template <auto kReadWeight, auto kKernel>
-void linear(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor x = call.input(0, 3);
+void linear(const Call& call, const Kernels& kernels, const Workers& workers) {
+  const Tensor x = call.input("x", 3);
   const auto weight = kReadWeight(call);
   call.require(x.shape[2] == weight.depth, "x as wide as the weight's input");
   const Tensor output = call.output(0, {x.shape[0], x.shape[1], weight.rows});
@@ -57,8 +58,8 @@ void linear(Call& call, const Kernels& kernels, const Workers& workers) {
 }
 
 template <auto kReadWeight, auto kKernel>
-void embedding(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor ids = call.input(0, 2);
+void embedding(const Call& call, const Kernels& kernels, const Workers& workers) {
+  const Tensor ids = call.input("ids", 2);
   const auto table = kReadWeight(call);
   call.require(std::all_of(ids.integers(), ids.integers() + ids.shape.size(),
                            [&](int64_t id) { return 0 <= id && id < table.rows; }),
@@ -67,44 +68,44 @@ void embedding(Call& call, const Kernels& kernels, const Workers& workers) {
   (kernels.*kKernel)({ids.integers(), table, output.floats(), ids.shape.size()}, workers);
 }
 
-void rms_norm(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor x = call.input(0, 3), scale = call.input(1, 1);
+void rms_norm(const Call& call, const Kernels& kernels, const Workers& workers) {
+  const Tensor x = call.input("x", 3), scale = call.input("scale", 1);
   const Index width = scale.shape[0];
   call.require(divides(width, x.shape[2]), "a scale whose length divides x's width");
   kernels.rms_norm({x.floats(), scale.floats(), call.output(0, x.shape).floats(),
-                    x.shape.size() / width, width, call.attributes.real},
+                    x.shape.size() / width, width, call.real("epsilon")},
                    workers);
 }
 
-void rotary(Call& call, const Kernels& kernels, const Workers& workers) {
+void rotary(const Call& call, const Kernels& kernels, const Workers& workers) {
   const auto [x, cos, sin, output, tokens, heads, pairs] = rotary_operands(call);
   kernels.rotary({x.floats(), cos.floats(), sin.floats(), output.floats(), tokens, heads, pairs},
                  workers);
 }
 
-void swiglu(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor gate = call.input(0, 3), up = call.input(1, 3);
+void swiglu(const Call& call, const Kernels& kernels, const Workers& workers) {
+  const Tensor gate = call.input("gate", 3), up = call.input("up", 3);
   call.require(gate.shape == up.shape, "gate and up of one shape");
   kernels.swiglu({gate.floats(), up.floats(), call.output(0, up.shape).floats(), up.shape.size()},
                  workers);
 }
 
-void loop_gate(Call& call, const Kernels& kernels, const Workers& workers) {
+void loop_gate(const Call& call, const Kernels& kernels, const Workers& workers) {
   const auto [x, weight, bias, output, tokens, heads, head_width] = loop_gate_operands(call);
   kernels.loop_gate(
       {x.floats(), weight.floats(), bias.floats(), output.floats(), tokens, heads, head_width},
       workers);
 }
 
-void gated_residual(Call& call, const Kernels& kernels, const Workers& workers) {
+void gated_residual(const Call& call, const Kernels& kernels, const Workers& workers) {
   const auto [a, b, gate, output, heads, head_width] = gated_residual_operands(call);
   kernels.gated_residual(
       {a.floats(), b.floats(), gate.floats(), output.floats(), heads, head_width}, workers);
 }
 
-void last_positions(Call& call, const Kernels&, const Workers&) {
-  const Tensor x = call.input(0, 3);
-  const Index tokens = x.shape[1], width = x.shape[2], kept = kept_positions(call, x, 1);
+void last_positions(const Call& call, const Kernels&, const Workers&) {
+  const Tensor x = call.input("x", 3);
+  const Index tokens = x.shape[1], width = x.shape[2], kept = kept_positions(call, x);
   const Tensor output = call.output(0, {x.shape[0], kept, width});
   for (Index row = 0; row < x.shape[0]; ++row) {
     std::copy_n(x.floats() + ((row + 1) * tokens - kept) * width, kept * width,
@@ -113,10 +114,10 @@ void last_positions(Call& call, const Kernels&, const Workers&) {
 }
 
 // What the two attention ops share. Nothing is appended yet.
-AttentionProblem attention_problem(Call& call, const Tensor& query, const Tensor& keys,
+AttentionProblem attention_problem(const Call& call, const Tensor& query, const Tensor& keys,
                                    const Tensor& values, const Tensor& mask) {
   const auto [batch, heads, slots, head_width] = keys.shape.axes;
-  const Index columns = mask.shape[1], window = call.attributes.integers[0];
+  const Index columns = mask.shape[1], window = call.integer("window");
   const Index group = query_group(call, query, keys, values);
   call.require(keys.type == Type::kFloat32 || keys.type == Type::kFloat16,
                "a float32 or float16 cache");
@@ -136,25 +137,28 @@ AttentionProblem attention_problem(Call& call, const Tensor& query, const Tensor
           .reach = window ? std::min(window, columns) : columns};
 }
 
-void attention(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor query = call.input(0, 3), keys = call.input(1, 4), values = call.input(2, 4);
-  const AttentionProblem problem = attention_problem(call, query, keys, values, call.input(3, 2));
+void attention(const Call& call, const Kernels& kernels, const Workers& workers) {
+  const Tensor query = call.input("query", 3), keys = call.input("keys", 4),
+               values = call.input("values", 4);
+  const AttentionProblem problem =
+      attention_problem(call, query, keys, values, call.input("mask", 2));
   call.require(problem.columns <= problem.cache.slots, "a key for each column of the mask");
   kernels.attention(problem, workers);
 }
 
 // The cache is updated in place when the caller binds one buffer as both past and present.
-void* carry_over(Call& call, size_t output, const Tensor& past) {
+void* carry_over(const Call& call, size_t output, const Tensor& past) {
   void* present = call.output(output, past.shape, past.type).data;
   const Index bytes = past.shape.size() * past.value_bytes();
   if (present != past.data && bytes) std::memcpy(present, past.data, bytes);
   return present;
 }
 
-void cached_attention(Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor query = call.input(0, 3), key = call.input(1, 3), value = call.input(2, 3);
-  const Tensor keys = call.input(3, 4), values = call.input(4, 4);
-  AttentionProblem problem = attention_problem(call, query, keys, values, call.input(5, 2));
+void cached_attention(const Call& call, const Kernels& kernels, const Workers& workers) {
+  const Tensor query = call.input("query", 3), key = call.input("key", 3),
+               value = call.input("value", 3);
+  const Tensor keys = call.input("past_keys", 4), values = call.input("past_values", 4);
+  AttentionProblem problem = attention_problem(call, query, keys, values, call.input("mask", 2));
   Cache& cache = problem.cache;
   problem.appended = appended_tokens(call, query, key, value, keys);
   call.require(problem.appended <= problem.columns, "a mask that covers the new keys");
@@ -170,34 +174,51 @@ void cached_attention(Call& call, const Kernels& kernels, const Workers& workers
 Library library_of(const Kernels& kernels) {
   constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64,
                  bytes = Type::kUint8, any = Type::kAny;
-  const std::vector<const char*> layout = {"row_count", "bits", "span", "offsets"};
-  const auto by = [&kernels](void (*run)(Call&, const Kernels&, const Workers&)) {
-    return [&kernels, run](Call& call) { run(call, kernels, Workers(call)); };
+  const auto by = [&kernels](void (*run)(const Call&, const Kernels&, const Workers&)) {
+    return [&kernels, run](const Call& call) { run(call, kernels, Workers(call)); };
   };
+  const Attribute rows = integer_attribute("row_count"), window = integer_attribute("window"),
+                  extra = integer_attribute("extra");
+  const std::vector<Attribute> layout = {rows, integer_attribute("bits"), integer_attribute("span"),
+                                         integer_attribute("offsets")};
   // clang-format off
-  return {"CPUExecutionProvider", {
-      {"PanelLinear", {real, any}, {real},
-       by(linear<float_panels, &Kernels::linear>), {"row_count"}},
-      {"PanelEmbedding", {integer, any}, {real},
-       by(embedding<float_panels, &Kernels::embedding>), {"row_count"}},
-      {"QuantizedLinear", {real, bytes}, {real},
-       by(linear<quantized_panels, &Kernels::quantized_linear>), layout},
-      {"QuantizedEmbedding", {integer, bytes}, {real},
-       by(embedding<quantized_panels, &Kernels::quantized_embedding>), layout},
-      {"RMSNorm", {real, real}, {real}, by(rms_norm), {}, "epsilon"},
-      {"Rotary", {real, real, real}, {real}, by(rotary), {"head_count"}},
-      {"SwiGLU", {real, real}, {real}, by(swiglu)},
-      {"LoopGate", {real, real, real}, {real}, by(loop_gate)},
-      {"GatedResidual", {real, real, real}, {real}, by(gated_residual)},
-      {"LastPositions", {real, integer, integer}, {real}, by(last_positions), {"extra"}},
-      {"Attention", {real, any, any, integer}, {real}, by(attention), {"window"}},
-      // onnxruntime cannot infer an output's type from two inputs of any type, so each is listed.
-      {"CachedAttention", {real, real, real, real, real, integer}, {real, real, real},
-       by(cached_attention), {"window"}},
-      {"CachedAttention", {real, real, real, half, half, integer}, {real, half, half},
-       by(cached_attention), {"window"}},
-  }};
+  std::vector<Op> ops = {
+      {by(linear<float_panels, &Kernels::linear>),
+       {"PanelLinear", 1, {{"x", real}, {"panels", any}}, {real}, {rows}}},
+      {by(embedding<float_panels, &Kernels::embedding>),
+       {"PanelEmbedding", 1, {{"ids", integer}, {"panels", any}}, {real}, {rows}}},
+      {by(linear<quantized_panels, &Kernels::quantized_linear>),
+       {"QuantizedLinear", 1, {{"x", real}, {"panels", bytes}}, {real}, layout}},
+      {by(embedding<quantized_panels, &Kernels::quantized_embedding>),
+       {"QuantizedEmbedding", 1, {{"ids", integer}, {"panels", bytes}}, {real}, layout}},
+      {by(rms_norm),
+       {"RMSNorm", 1, {{"x", real}, {"scale", real}}, {real}, {real_attribute("epsilon")}}},
+      {by(rotary),
+       {"Rotary", 1, {{"x", real}, {"cos", real}, {"sin", real}}, {real},
+        {integer_attribute("head_count")}}},
+      {by(swiglu), {"SwiGLU", 1, {{"gate", real}, {"up", real}}, {real}}},
+      {by(loop_gate), {"LoopGate", 1, {{"x", real}, {"weight", real}, {"bias", real}}, {real}}},
+      {by(gated_residual),
+       {"GatedResidual", 1, {{"a", real}, {"b", real}, {"gate", real}}, {real}}},
+      {by(last_positions),
+       {"LastPositions", 1, {{"x", real}, {"wanted", integer}, {"tokens_to_follow", integer}},
+        {real}, {extra}}},
+      {by(attention),
+       {"Attention", 1, {{"query", real}, {"keys", any}, {"values", any}, {"mask", integer}},
+        {real}, {window}}},
+  };
+  // onnxruntime cannot infer an output's type from two inputs of any type, so each is listed.
+  for (const Type cache : {real, half}) {
+    ops.insert(ops.end(), {
+        {by(cached_attention),
+         {"CachedAttention", 1,
+          {{"query", real}, {"key", real}, {"value", real}, {"past_keys", cache},
+           {"past_values", cache}, {"mask", integer}},
+          {real, cache, cache}, {window}}},
+    });
+  }
   // clang-format on
+  return {"CPUExecutionProvider", ops};
 }
 
 // On a processor that has none of our instruction sets no op is registered, and the bodies run.
@@ -218,6 +239,12 @@ const Library* choose_library() {
 LOWERING_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options,
                                                const ort::ApiBase* base) {
   return register_library(options, base, choose_library);
+}
+
+LOWERING_EXPORT const char* LoweringSignatures() {
+  static const Kernels none{};  // they are the same for every instruction set
+  static const std::string json = signatures_of(library_of(none));
+  return json.c_str();
 }
 
 // The instruction sets that this processor runs, fastest first, and null after the last.

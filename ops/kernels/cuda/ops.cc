@@ -44,42 +44,43 @@ auto borrow(const Call& call, Index bytes) {
   return std::unique_ptr<void, decltype(give_back)>(memory, give_back);
 }
 
-const int32_t* last_places(Call& call, size_t input, Index batch) {
-  const Tensor last = call.input(input, 1);
+const int32_t* last_places(const Call& call, Index batch) {
+  const Tensor last = call.input("last", 1);
   call.require(last.shape[0] == batch, "a last place for each row");
   return static_cast<const int32_t*>(last.data);
 }
 
-void loop_gate(Call& call) {
+void loop_gate(const Call& call) {
   const auto [x, weight, bias, output, tokens, heads, head_width] = loop_gate_operands(call);
   launch(call, LoweringLoopGate, code(x), x.data, weight.data, bias.data, output.data, tokens,
          heads, head_width);
 }
 
-void gated_residual(Call& call) {
+void gated_residual(const Call& call) {
   const auto [a, b, gate, output, heads, head_width] = gated_residual_operands(call);
   launch(call, LoweringGatedResidual, code(a), a.data, b.data, gate.data, output.data, heads,
          head_width);
 }
 
-void rotary(Call& call) {
+void rotary(const Call& call) {
   const auto [x, cos, sin, output, tokens, heads, pairs] = rotary_operands(call);
   launch(call, LoweringRotary, code(x), x.data, cos.data, sin.data, output.data, tokens, heads,
          pairs);
 }
 
 template <bool kRagged>
-void last_positions(Call& call) {
-  const Tensor x = call.input(0, 3);
+void last_positions(const Call& call) {
+  const Tensor x = call.input("x", 3);
   const auto [batch, tokens, width, _] = x.shape.axes;
-  const int32_t* last = kRagged ? last_places(call, 1, batch) : nullptr;
-  const Index kept = kept_positions(call, x, 1 + kRagged);
+  const int32_t* last = kRagged ? last_places(call, batch) : nullptr;
+  const Index kept = kept_positions(call, x);
   launch(call, LoweringLastPositions, code(x), x.data, last,
          call.output(0, {batch, kept, width}, x.type).data, batch, tokens, kept, width);
 }
 
-void place_tokens(Call& call) {
-  const Tensor ids = call.input(0, 2), positions = call.input(1, 2), mask = call.input(2, 2);
+void place_tokens(const Call& call) {
+  const Tensor ids = call.input("ids", 2), positions = call.input("positions", 2),
+               mask = call.input("mask", 2);
   const Index batch = ids.shape[0], tokens = ids.shape[1], columns = mask.shape[1];
   call.require(positions.shape == ids.shape, "a position for each id");
   call.require(mask.shape[0] == batch && 0 < tokens && tokens <= columns,
@@ -91,11 +92,11 @@ void place_tokens(Call& call) {
          call.output(3, {batch, tokens, 1}).floats(), batch, tokens, columns);
 }
 
-void block_embedding(Call& call) {
-  const Tensor ids = call.input(0, 2), codes = call.input(1, 3);
-  const Tensor scales = call.input(2, 2), offsets = call.input(3, 2);
+void block_embedding(const Call& call) {
+  const Tensor ids = call.input("ids", 2), codes = call.input("codes", 3);
+  const Tensor scales = call.input("scales", 2), offsets = call.input("offsets", 2);
   const auto [rows, groups, bytes, _] = codes.shape.axes;
-  const Index bits = call.attributes.integers[0];
+  const Index bits = call.integer("bits");
   call.require(bits == 4 || bits == 8, "codes of 4 or 8 bits");
   call.require(scales.shape == Shape{rows, groups} &&
                    (offsets.shape == scales.shape || offsets.shape == Shape{rows, 1}),
@@ -108,7 +109,7 @@ void block_embedding(Call& call) {
 }
 
 // The cache is updated in place when the caller binds one buffer as both past and present.
-void* carry_over(Call& call, size_t output, const Tensor& past) {
+void* carry_over(const Call& call, size_t output, const Tensor& past) {
   void* present = call.output(output, past.shape, past.type).data;
   const Index bytes = past.shape[2] * past.shape[3] * past.value_bytes();
   if (present != past.data) {
@@ -119,9 +120,10 @@ void* carry_over(Call& call, size_t output, const Tensor& past) {
 }
 
 // What the two attention ops share: their first six inputs, and their outputs.
-LoweringAttentionProblem attention_problem(Call& call) {
-  const Tensor query = call.input(0, 3), key = call.input(1, 3), value = call.input(2, 3);
-  const Tensor keys = call.input(3, 4), values = call.input(4, 4);
+LoweringAttentionProblem attention_problem(const Call& call) {
+  const Tensor query = call.input("query", 3), key = call.input("key", 3),
+               value = call.input("value", 3);
+  const Tensor keys = call.input("past_keys", 4), values = call.input("past_values", 4);
   LoweringAttentionProblem problem{};
   problem.type = code(query);
   problem.batch = keys.shape[0];
@@ -131,7 +133,7 @@ LoweringAttentionProblem attention_problem(Call& call) {
   problem.queries = query.shape[1];
   problem.group = query_group(call, query, keys, values);
   problem.appended = appended_tokens(call, query, key, value, keys);
-  problem.last = last_places(call, 5, problem.batch);
+  problem.last = last_places(call, problem.batch);
   problem.query = query.data;
   problem.new_keys = key.data;
   problem.new_values = value.data;
@@ -146,10 +148,10 @@ void attend(const Call& call, const LoweringAttentionProblem& problem) {
   launch(call, LoweringAttention, &problem, workspace.get());
 }
 
-void loop_attention(Call& call) {
+void loop_attention(const Call& call) {
   LoweringAttentionProblem problem = attention_problem(call);
-  const Tensor keys = call.input(6, 4), values = call.input(7, 4);
-  const Tensor weight = call.input(8, 2), bias = call.input(9, 1);
+  const Tensor keys = call.input("first_keys", 4), values = call.input("first_values", 4);
+  const Tensor weight = call.input("gate_weight", 2), bias = call.input("gate_bias", 1);
   const Index query_heads = problem.heads * problem.group;
   problem.first_slots = keys.shape[2];
   call.require(
@@ -163,40 +165,63 @@ void loop_attention(Call& call) {
   problem.first_values = values.data;
   problem.gate_weight = weight.data;
   problem.gate_bias = bias.data;
-  problem.window = call.attributes.integers[0];
+  problem.window = call.integer("window");
   call.require(problem.window > 0, "a window");
   attend(call, problem);
 }
 
-void float_group_attention(Call& call) {
+void float_group_attention(const Call& call) {
   LoweringAttentionProblem problem = attention_problem(call);
-  const Index columns = *static_cast<const int32_t*>(call.input(6, 0).data);
+  const Index columns = *static_cast<const int32_t*>(call.input("columns", 0).data);
   call.require(problem.queries == problem.appended && columns <= problem.slots,
                "a query for each new key, and a cache allocated in advance for every column");
+  call.require(call.integer("heads") == problem.heads &&
+                   call.integer("query_heads") == problem.heads * problem.group,
+               "as many heads as the attributes say");
   // A first run's padding follows its real tokens, so it does no harm as tokens of its own.
   if (columns == problem.appended) problem.last = nullptr;
-  problem.window = std::max<Index>(call.attributes.integers[0], 0);
+  problem.window = std::max<Index>(call.integer("window"), 0);
   attend(call, problem);
 }
 
 Library make_library() {
   constexpr Type real = Type::kFloat32, integer = Type::kInt64, count = Type::kInt32;
+  const auto on_host = [](std::string_view name, Type type) {
+    return Input{.name = name, .type = type, .on_host = true};
+  };
+  const Input wanted = on_host("wanted", integer), to_follow = on_host("tokens_to_follow", integer);
+  const Attribute window = integer_attribute("window"), extra = integer_attribute("extra");
   // clang-format off
   std::vector<Op> ops = {
-      {"PlaceTokens", {integer, integer, integer}, {integer, integer, count, real}, place_tokens},
-      {"BlockEmbedding", {integer, Type::kUint8, real, real}, {real}, block_embedding, {"bits"}},
-      {"FloatGroupAttention", {real, real, real, real, real, count, count}, {real, real, real},
-       float_group_attention, {"window"}, nullptr, 1},
+      {place_tokens,
+       {"PlaceTokens", 1, {{"ids", integer}, {"positions", integer}, {"mask", integer}},
+        {integer, integer, count, real}}},
+      {block_embedding,
+       {"BlockEmbedding", 1,
+        {{"ids", integer}, {"codes", Type::kUint8}, {"scales", real}, {"offsets", real}},
+        {real}, {integer_attribute("bits")}}},
+      {float_group_attention,
+       {"FloatGroupAttention", 1,
+        {{"query", real}, {"key", real}, {"value", real}, {"past_keys", real},
+         {"past_values", real}, {"last", count}, on_host("columns", count)},
+        {real, real, real},
+        {integer_attribute("query_heads"), integer_attribute("heads"), window}}},
   };
   for (const Type t : {real, Type::kFloat16, Type::kBFloat16}) {
     ops.insert(ops.end(), {
-        {"LoopGate", {t, t, t}, {t}, loop_gate},
-        {"GatedResidual", {t, t, t}, {t}, gated_residual},
-        {"LoopAttention", {t, t, t, t, t, count, t, t, t, t}, {t, t, t}, loop_attention, {"window"}},
-        {"Rotary", {t, t, t}, {t}, rotary, {"head_count"}},
-        {"LastPositions", {t, integer, integer}, {t}, last_positions<false>, {"extra"}, nullptr, 2},
-        {"LastRealPositions", {t, count, integer, integer}, {t}, last_positions<true>, {"extra"},
-         nullptr, 2},
+        {loop_gate, {"LoopGate", 1, {{"x", t}, {"weight", t}, {"bias", t}}, {t}}},
+        {gated_residual, {"GatedResidual", 1, {{"a", t}, {"b", t}, {"gate", t}}, {t}}},
+        {loop_attention,
+         {"LoopAttention", 1,
+          {{"query", t}, {"key", t}, {"value", t}, {"past_keys", t}, {"past_values", t},
+           {"last", count}, {"first_keys", t}, {"first_values", t}, {"gate_weight", t},
+           {"gate_bias", t}},
+          {t, t, t}, {window}}},
+        {rotary,
+         {"Rotary", 1, {{"x", t}, {"cos", t}, {"sin", t}}, {t}, {integer_attribute("head_count")}}},
+        {last_positions<false>, {"LastPositions", 1, {{"x", t}, wanted, to_follow}, {t}, {extra}}},
+        {last_positions<true>,
+         {"LastRealPositions", 1, {{"x", t}, {"last", count}, wanted, to_follow}, {t}, {extra}}},
     });
   }
   // clang-format on
@@ -211,6 +236,11 @@ LOWERING_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options,
     static const Library* library = new Library(make_library());
     return library;
   });
+}
+
+LOWERING_EXPORT const char* LoweringSignatures() {
+  static const std::string json = signatures_of(make_library());
+  return json.c_str();
 }
 
 }  // namespace lowering

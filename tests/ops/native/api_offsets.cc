@@ -27,7 +27,7 @@ static_assert(sizeof(OrtCustomOp) == sizeof(CustomOp));
 static_assert(offsetof(OrtApiBase, GetApi) == offsetof(ApiBase, GetApi));
 
 static_assert(kApiVersion <= ORT_API_VERSION && kInvalidArgument == ORT_INVALID_ARGUMENT);
-static_assert(INPUT_OUTPUT_REQUIRED == 0);
+static_assert(kRequired == INPUT_OUTPUT_REQUIRED && kOptional == INPUT_OUTPUT_OPTIONAL);
 static_assert(kProviderMemory == OrtMemTypeDefault && kHostMemory == OrtMemTypeCPUInput);
 #define TYPE(ours, theirs) static_assert(int(Type::ours) == ONNX_TENSOR_ELEMENT_DATA_TYPE_##theirs);
 TYPE(kAny, UNDEFINED)

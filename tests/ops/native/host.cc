@@ -54,19 +54,24 @@ Status* GetTensorElementTypeAndShapeDataReference(const Value* value, Type* type
   *sizes = value->shape.data();
   return give(rank, value->shape.size());
 }
+// A number is a float if it is written with a point or an exponent.
+bool has_attribute(const char* name, bool real) {
+  return attributes.contains(name) &&
+         real == (attributes[name].find_first_of(".e") != std::string::npos);
+}
 Status* KernelInfoGetAttribute_float(const KernelInfo*, const char* name, float* value) {
-  return give(value, std::stof(attributes.at(name)));
+  return has_attribute(name, true) ? give(value, std::stof(attributes[name])) : new Status;
 }
 Status* KernelInfoGetAttribute_int64(const KernelInfo*, const char* name, int64_t* value) {
-  return give(value, std::stoll(attributes.at(name)));
+  return has_attribute(name, false) ? give(value, std::stoll(attributes[name])) : new Status;
 }
 Status* KernelContext_GetInput(const KernelContext*, size_t index, const Value** value) {
-  return give(value, &inputs.at(index));
+  return give(value, index < inputs.size() ? &inputs[index] : nullptr);
 }
 Status* KernelContext_GetOutput(KernelContext*, size_t index, const int64_t* sizes, size_t rank,
                                 Value** value) {
   const Type type = chosen->GetOutputType(chosen, index);
-  size_t bytes = type == Type::kFloat16 ? 2 : 4;
+  size_t bytes = type == Type::kFloat16 ? 2 : type == Type::kInt64 ? 8 : 4;
   for (size_t axis = 0; axis < rank; ++axis) bytes *= sizes[axis];
   // All ones is NaN, so an element that is never written shows.
   outputs.push_back({type, {sizes, sizes + rank}, std::vector<char>(bytes, '\xff')});
