@@ -21,7 +21,8 @@ Channels = NDArray[np.int64]
 _ALWAYS_TOO_LOUD, _TOO_LOUD_IF_WEAK, _MILD = 64, 16, 4
 _WEAK = 0.4
 _VANISHING = 1 / 100  # such a column may be there to cancel an outlier that no sample shows
-_MOST_SUSPECTS = 32
+_MOST_VANISHING = 32
+_ROWS_FOR_ONE_READ = 16  # reading a lone row takes as long as streaming this many
 
 
 def find_outliers(graph: ir.Graph, matrices: list[ir.Value]) -> dict[ir.Value, Channels]:
@@ -44,10 +45,9 @@ def _outliers(product: ir.Node, stream: Sizes) -> Channels:
     if maker.op_type == RMS_NORM.name:
         gains = stream * relative(np.abs(weight_of(maker.inputs[1]).whole()))
     else:
-        # Each channel has a row of its own, and only those of the weakest columns are read.
+        # Each channel has a row of its own, and only those of weak columns are read.
         weak, gains = np.flatnonzero(sizes < _WEAK), np.ones_like(sizes)
-        for channel in sorted(weak, key=sizes.__getitem__)[:_MOST_SUSPECTS]:
-            gains[channel] = _gain(maker, int(channel))
+        gains[weak] = _gains(maker, weak) if len(weak) else 1
     outliers = gains > np.where(sizes < _WEAK, _TOO_LOUD_IF_WEAK, _ALWAYS_TOO_LOUD)
 
     # Milder ones count where together they bring more error than the whole product usually has.
@@ -57,32 +57,39 @@ def _outliers(product: ir.Node, stream: Sizes) -> Channels:
 
     # Many such columns are a pruned matrix. Among a source's codes, any weak one rounds to zero.
     vanishing = sizes < _VANISHING
-    if vanishing.sum() <= _MOST_SUSPECTS and not weight_of(matrix).quantization:
+    if vanishing.sum() <= _MOST_VANISHING and not weight_of(matrix).quantization:
         outliers |= vanishing
     return np.flatnonzero(outliers)
 
 
-def _gain(maker: ir.Node, channel: int) -> float:
-    """How many times the usual size a channel of SwiGLU's or attention's output is."""
+def _gains(maker: ir.Node, channels: Channels) -> Sizes:
+    """How many times the usual size some channels of SwiGLU's or attention's output are."""
     if maker.op_type == SWIGLU.name:
-        return max(_row_gain(producer_of(value), channel) for value in maker.inputs)
+        gate, up = (_row_gains(producer_of(value), channels) for value in maker.inputs)
+        return np.maximum(gate, up)
     # The first loop's attention, whose query heads share each head of values.
     values = maker.inputs[2]
     heads, head_width = int(type_of(values).shape[1]), type_of(values).width
-    head, place = divmod(channel, head_width)
-    row = head * heads * head_width // type_of(maker.outputs[0]).width * head_width + place
-    return _row_gain(producer_of(producer_of(values).inputs[0]), row)
+    head, place = np.divmod(channels, head_width)
+    rows = head * heads * head_width // type_of(maker.outputs[0]).width * head_width + place
+    return _row_gains(producer_of(producer_of(values).inputs[0]), rows)
 
 
-def _row_gain(projection: ir.Node, row: int) -> float:
-    """How many times the usual size one output of a product is, with its bias if it has one."""
-    bias = 0.0
+def _row_gains(projection: ir.Node, rows: Channels) -> Sizes:
+    """How many times the usual size some outputs of a product are, with its bias if it has one."""
     if projection.op_type == "Add":
-        bias = weight_of(projection.inputs[1]).rows(row, row + 1).item()
         projection = producer_of(projection.inputs[0])
     matrix = projection.inputs[1]
-    weights: Sizes = np.abs(weight_of(matrix).widened().rows(row, row + 1), dtype=np.float64)
-    usual = column_sizes(matrix)
-    if not usual.any():
-        return 1
-    return float(max(weights.sum() / usual.sum(), abs(bias) / np.linalg.norm(usual)))
+    if not (usual := column_sizes(matrix)).any():
+        return np.ones(len(rows))
+    weight = weight_of(matrix).widened()
+    if len(rows) > weight.shape[0] // _ROWS_FOR_ONE_READ:
+        totals = np.concatenate([np.abs(piece).sum(axis=1) for piece in weight.pieces()])[rows]
+    else:
+        totals = np.array([np.abs(weight.rows(row, row + 1)).sum() for row in rows.tolist()])
+    gains: Sizes = totals / usual.sum()
+    for add in projection.successors():
+        bias = add.inputs[-1]
+        if add.op_type == "Add" and bias is not None and bias.const_value is not None:
+            gains = np.maximum(gains, np.abs(weight_of(bias).whole()[rows]) / np.linalg.norm(usual))
+    return gains

@@ -45,6 +45,13 @@ def test_a_norm_channel_is_an_outlier_by_its_scale_and_column(gain, column, chan
     assert outliers == ({GATE: channels, UP: channels} if separated else {})
 
 
+@pytest.mark.parametrize("count", [1, 40])
+def test_every_loud_row_is_found_among_many_weaker_columns(count):
+    spec, arrays = with_loud_channels("down", 1000, 1 / 1000, range(count))
+    arrays[DOWN][:, -33:] = 0 if count == 1 else arrays[DOWN][:, -33:]
+    assert found(spec, arrays) == {DOWN: list(range(count))}
+
+
 def test_a_loud_row_of_values_is_found_in_each_query_head_that_reads_it():
     spec = dataclasses.replace(SPEC, query_key_value_bias=True)
     arrays, output = drawn(spec), "blocks.0.attention.output.weight"
