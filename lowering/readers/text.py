@@ -49,7 +49,6 @@ def _collect(homes: Mapping[str, Folder]) -> TextFiles:
     with TemporaryDirectory() as links:
         for file, folder in homes.items():
             Path(links, file).parent.mkdir(exist_ok=True)
-            Path(links, file).parent.mkdir(exist_ok=True)
             Path(links, file).symlink_to((folder.path / file).absolute())
         try:
             return collect_text_files(Path(links))

@@ -24,6 +24,8 @@ class TextFiles:
 
     files: Mapping[str, bytes] = field(default_factory=dict)
     end_tokens: tuple[int, ...] = ()
+    ends_by_spelling: bool = False
+    """Whether some end tokens may be known by their spelling alone, as a GGUF's are."""
 
 
 @contextmanager

@@ -48,7 +48,7 @@ def compare_text(folder: Path, manifest: Manifest, source: TextFiles) -> list[Fi
         return [
             *_tokenizers(ours, theirs, manifest.spec.vocabulary_size),
             *_templates(load_chat_template(folder), load_chat_template(true)),
-            *_end_tokens(set(manifest.end_tokens), set(source.end_tokens), theirs),
+            *_end_tokens(set(manifest.end_tokens), source, theirs),
             *_sampling(folder, true),
         ]
 
@@ -59,6 +59,12 @@ def _tokenizers(ours: Tokenizer | None, theirs: Tokenizer | None, size: int) -> 
     elif any(ours.encode(text) != theirs.encode(text) for text in _TEXTS):
         yield Fault(message="the tokenizer: it gives a text other ids than the source's does")
     else:
+        for token, added in theirs.vocabulary.added.items():
+            if token in theirs.encode(added.content) and token not in ours.encode(added.content):
+                yield Fault(
+                    message=f"the tokenizer: it does not read {added.content!r} as one token"
+                )
+                return
         for token in range(size):
             mine, true = (one.vocabulary.spell(token, False) for one in (ours, theirs))
             # Converters make up names for the rows that the publisher's vocabulary leaves unused.
@@ -91,15 +97,18 @@ def _unpaired(part: str, ours: object, theirs: object) -> Iterator[Finding]:
         yield f"the export's {part} was not checked, as the source has none"
 
 
-def _end_tokens(ours: set[int], theirs: set[int], tokenizer: Tokenizer | None) -> Iterator[Finding]:
+def _end_tokens(
+    ours: set[int], source: TextFiles, tokenizer: Tokenizer | None
+) -> Iterator[Finding]:
     """A GGUF also ends at tokens with certain spellings, which its checkpoint may not list."""
-    if ours == theirs:
+    if ours == (theirs := set(source.end_tokens)):
         return
     message = f"the end tokens: the export has {sorted(ours)}, and the source {sorted(theirs)}"
     spelled = set()
     if tokenizer:
         spelled = set(map(tokenizer.vocabulary.find, END_SPELLINGS)) - {tokenizer.end_token}
-    yield message if ours ^ theirs <= spelled else Fault(message=message)
+    excused = spelled if source.ends_by_spelling else spelled - theirs
+    yield message if ours ^ theirs <= excused else Fault(message=message)
 
 
 def _sampling(folder: Path, true: Path) -> Iterator[Finding]:

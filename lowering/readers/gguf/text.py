@@ -35,7 +35,9 @@ def read_text_files(origin: str, metadata: Document) -> TextFiles:
         return TextFiles(files, generation.end_tokens)
     with reading(f"{origin}: tokenizer.ggml.tokens"):
         write = _sentencepiece_files if vocabulary.model == "llama" else _byte_level_files
-        return TextFiles(files | write(origin, vocabulary), generation.end_tokens)
+        return TextFiles(
+            files | write(origin, vocabulary), generation.end_tokens, ends_by_spelling=True
+        )
 
 
 def _template_file(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
 import lowering
 from lowering.tools.verify.verification import verify
@@ -41,3 +42,18 @@ def test_files_that_are_saved_another_way_or_that_the_source_lacks_get_notes(tal
         "tokenizer.json has changed since the export was made",
         "the export's chat template was not checked, as the source has none",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("lowering.json", "end_tokens"), ("tokenizer.json", "added_tokens")]
+)
+def test_an_export_that_lost_the_end_of_a_turn_fails(talker, tmp_path, name, key):
+    source = talker(end_tokens=[5, 95])
+    tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|im_end|>"])
+    tokenizer.save(str(source / "tokenizer.json"))
+    path = lowering.export(source, tmp_path / "out") / name
+    document = json.loads(path.read_text())
+    path.write_text(json.dumps(document | {key: document[key][:-1]}))
+    (fault,) = verify(path.parent, source, tokens=4, threads=1).faults
+    assert "end tokens" in fault.message or "as one token" in fault.message
