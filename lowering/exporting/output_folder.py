@@ -12,6 +12,8 @@ from lowering.storage.manifest import MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, r
 from lowering.storage.staging import Move, held, names_in, staged, writing
 from lowering.text.collect import TEXT_FILES
 
+_COARSEST_CLOCK_SECONDS = 2
+
 
 def check_destination(out: Path, force: bool) -> None:
     """Refuse, before any work is done, a folder that the export could not go in."""
@@ -72,6 +74,15 @@ def _users_files(out: Path, earlier: set[str]) -> set[str]:
     """Return the files that the user edited, and those they added that would govern a new model."""
     if not earlier:
         return set()
-    contents, editable = read_contents(out), earlier - {MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE}
-    edited = {name for name in editable if change_in(out, contents, name)}
+    contents, model = read_contents(out), earlier & {MODEL_FILE, WEIGHTS_FILE}
+    # Where no checksum was recorded, a file's time tells. The manifest was written last.
+    finished = (out / MANIFEST_FILE).stat().st_mtime + _COARSEST_CLOCK_SECONDS
+    edited = {
+        name
+        for name in earlier - {MANIFEST_FILE}
+        if change_in(out, contents, name)
+        or (name not in contents.checksums and (out / name).stat().st_mtime > finished)
+    }
+    if edited & model:
+        edited |= model  # neither is of use without the other
     return edited | (names_in(out) & {Path(name).parts[0] for name in TEXT_FILES}) - earlier

@@ -116,3 +116,24 @@ def test_a_list_of_moves_that_came_with_a_folder_moves_nothing_outside_it(tmp_pa
     with staging.held(tmp_path / "out"):
         pass
     assert tree(tmp_path) == {"mine": b"mine"}
+
+
+@pytest.mark.filterwarnings("ignore:your")
+def test_an_edited_graph_is_kept_with_its_weights(tmp_path):
+    out = lowering.export(RIFTCO, tmp_path / "out")
+    (out / "model.onnx").write_bytes(b"edited")
+    mine = {name: content for name, content in tree(out).items() if name.startswith("model.")}
+    lowering.export(DENSE, out, force=True, random_weights=0)
+    assert tree(out / "replaced-1") == mine
+
+
+@pytest.mark.filterwarnings("ignore:your")
+def test_an_edit_of_the_same_size_is_kept_where_no_checksum_was_recorded(tmp_path):
+    released = PARITY.with_name("formats") / "0.1.0" / "looped-ort"
+    config = (
+        shutil.copytree(released, tmp_path / "out", copy_function=shutil.copy) / "genai_config.json"
+    )
+    config.write_text(edited := config.read_text().replace("128", "100"))
+    os.utime(config, (0, config.stat().st_mtime + 60))
+    lowering.export(RIFTCO, config.parent, force=True)
+    assert tree(config.parent / "replaced-1") == {config.name: edited.encode()}
