@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from lowering.errors import LoweringError
+
 _Owner = TypeVar("_Owner")
 
 
@@ -21,18 +23,22 @@ def fork_safe(make: Callable[[], _Owner], threads: int) -> _Owner:
 class _PerProcess:
     def __init__(self, make: Callable[[], Any]) -> None:
         self._make, self._made = make, make()
+        self._copy: Any = None
         _ALIVE.add(self)
 
     def __getattr__(self, name: str) -> Any:
         if self._made is None:
-            self._made = self._make()
+            try:
+                self._made = self._make()
+            except LoweringError:  # its files are gone, so the copy has to do, on one thread
+                self._made = self._copy
         return getattr(self._made, name)
 
 
 def _abandon_copies() -> None:
     for holder in _ALIVE:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder._made))  # so it is never freed
-        holder._made = None
+        holder._copy, holder._made = holder._made or holder._copy, None
 
 
 _ALIVE: weakref.WeakSet[_PerProcess] = weakref.WeakSet()

@@ -44,9 +44,10 @@ class ReplyStream(Iterator[str]):
         """Stop writing, and free what the reply holds."""
         self._tokens.close()
 
-    def whole(self) -> Reply:
-        """Read all the pieces that are left."""
-        reply = Reply("".join(self))
-        assert self.finish_reason is not None
-        reply.finish_reason = self.finish_reason
-        return reply
+
+def whole(stream: ReplyStream) -> Reply:
+    """Read a new stream to its end."""
+    reply = Reply("".join(stream))
+    assert stream.finish_reason is not None
+    reply.finish_reason = stream.finish_reason
+    return reply

@@ -15,12 +15,12 @@ from lowering.runtime.batch import Batch
 from lowering.runtime.engine import load_engine
 from lowering.runtime.generation import Generation
 from lowering.runtime.options import Options, read_options
-from lowering.runtime.reply import Reply, ReplyStream, Tokens
+from lowering.runtime.reply import Reply, ReplyStream, Tokens, whole
 from lowering.runtime.sequence import Sequence
 from lowering.runtime.token_ids import checked_rows, groups_by_length, padded, rectangle
 from lowering.storage.integrity import open_export, refuse_if_replaced
 from lowering.text.chat import ChatTemplate, load_chat_template
-from lowering.text.sampling_defaults import SamplingDefaults, read_sampling_defaults
+from lowering.text.sampling_defaults import read_sampling_defaults
 from lowering.text.tokenizer import Tokenizer, load_tokenizer
 
 _Loaded = TypeVar("_Loaded")
@@ -38,7 +38,10 @@ class Session:
         kernels: bool = True,
     ) -> None:
         path = user_path(folder)
-        self.engine = load_engine(path, open_export(path), provider, threads, kernels)
+        manifest = open_export(path)
+        self.sampling_defaults = read_sampling_defaults(path)
+        """The publisher's settings. Only the repetition penalty applies without being asked for."""
+        self.engine = load_engine(path, manifest, provider, threads, kernels)
         self.spec, self.interface = self.engine.manifest.spec, self.engine.interface
 
     @cached_property
@@ -48,11 +51,6 @@ class Session:
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
         return self._load(load_chat_template)
-
-    @cached_property
-    def sampling_defaults(self) -> SamplingDefaults:
-        """The publisher's settings. Only the repetition penalty applies without being asked for."""
-        return self._load(read_sampling_defaults)
 
     def logits(
         self, ids: Iterable[ArrayLike], attention_mask: ArrayLike | None = None
@@ -111,12 +109,12 @@ class Session:
     ) -> Reply | list[Reply]:
         """Write the text that follows the prompt, or each prompt of a list, with no template."""
         if isinstance(prompt, str) or not isinstance(prompt, Iterable):
-            return self.stream(prompt, max_new_tokens, temperature, **options).whole()
+            return whole(self.stream(prompt, max_new_tokens, temperature, **options))
         generation = self._generation(max_new_tokens, temperature, options)
         prompts = list(map(self._encode, prompt))
         checked_rows(prompts, self.interface.vocabulary_size)
         replies = zip(prompts, generation.continue_prompts(self.engine, prompts), strict=True)
-        return [self._text(ids, tokens, options).whole() for ids, tokens in replies]
+        return [whole(self._text(ids, tokens, options)) for ids, tokens in replies]
 
     def stream(
         self,

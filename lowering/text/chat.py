@@ -63,7 +63,8 @@ class ChatTemplate:
         return tokenizer.encode(text, add_special_tokens=False)
 
     def _write(self, messages: object, tools: object, options: object) -> tuple[Prompt, str]:
-        chat, schemas, given = read_messages(messages), read_tools(tools), read_options(options)
+        chat = read_messages(messages, is_read=lambda key: key in self.template.keys)
+        schemas, given = read_tools(tools), read_options(options)
         _refuse_unread_options(self.template, given)
         _refuse_unread_messages(self.template, chat)
         own = {"add_generation_prompt": True, "tools": None, "documents": None, **self.roles}

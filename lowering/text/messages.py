@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,8 +16,13 @@ Message = dict[str, Any]
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-def read_messages(messages: object) -> list[Message]:
-    """Check a chat's messages. As in transformers, a key whose value is None is dropped."""
+def read_messages(messages: object, is_read: Callable[[str], bool]) -> list[Message]:
+    """Check a chat's messages. As in transformers, a key whose value is None is dropped.
+
+    So is one of the caller's own, such as a time, if it is not plain data and is never read.
+    """
+    if isinstance(messages, list | tuple):
+        messages = [_without_unread_objects(message, is_read) for message in messages]
     listed = _objects(messages, "messages", 'such as [{"role": "user", "content": "Hello"}]')
     if not listed:
         raise LoweringError("messages is empty, and a chat needs at least one message")
@@ -38,6 +43,19 @@ def with_parts_joined(message: Message) -> Message:
     if isinstance(parts := message.get("content"), list):
         return message | {"content": "".join(part["text"] for part in parts)}
     return message
+
+
+def _without_unread_objects(message: object, is_read: Callable[[str], bool]) -> object:
+    def is_kept(key: str, value: object) -> bool:
+        try:
+            _plain(value, key)
+        except LoweringError:
+            return is_read(key)
+        return True
+
+    if not isinstance(message, Mapping):
+        return message
+    return {k: v for k, v in message.items() if k in ("role", "content") or is_kept(k, v)}
 
 
 def _message(given: Message, name: str) -> Message:

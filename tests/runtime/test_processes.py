@@ -1,6 +1,7 @@
 """What our runtime does to the process that it is in, and to that process's children."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,14 +9,16 @@ import pytest
 from models import LOOPED
 
 FORKING = """
-import os, sys, numpy as np, lowering
+import os, shutil, sys, numpy as np, lowering
 folder, threads = sys.argv[1], int(sys.argv[2])
 session = lowering.Session(folder, threads=threads)
 trainer = lowering.Trainer(session.spec, random_weights=0, threads=threads)
 sequence, wanted = session.sequence(), session.logits([range(60)])[0]
 sequence.feed(range(40))
 loss = trainer.gradients([[1, 2]], [[2, 3]])[0]
-for uses in (True, False):
+for uses in (True, False, "with the folder gone"):
+    if uses == "with the folder gone":
+        shutil.rmtree(folder)
     if not (child := os.fork()):
         if uses:
             np.testing.assert_allclose(sequence.feed([40]), wanted[40], atol=1e-4)
@@ -38,8 +41,8 @@ def python(script, *arguments, **variables):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_forked_worker_uses_its_parent_s_session_and_trainer_and_exits(exported, threads):
-    python(FORKING, exported(LOOPED), threads)
+def test_a_forked_worker_uses_its_parent_s_session_and_exits(exported, tmp_path, threads):
+    python(FORKING, shutil.copytree(exported(LOOPED), tmp_path / "out"), threads)
 
 
 def test_onnxruntime_s_telemetry_stores_nothing(exported, tmp_path):

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import pickle
+import uuid
+from datetime import datetime
 
 import numpy as np
 import onnxruntime_genai as genai
@@ -92,12 +94,10 @@ def test_the_publisher_s_settings_are_read(tmp_path, settings, wanted):
     assert read_sampling_defaults(tmp_path) == SamplingDefaults(**wanted)
 
 
-def test_a_bad_setting_stops_the_export_and_one_that_we_lack_is_named(session_with, tmp_path):
-    with pytest.warns(UserWarning, match="we do not apply no_repeat_ngram_size$"):
-        session_with(no_repeat_ngram_size=3, num_beams=1)
-    (tmp_path / "talker" / "generation_config.json").write_text('{"repetition_penalty": -1}')
-    with pytest.raises(LoweringError, match=r"generation_config\.json: repetition_penalty"):
-        lowering.export(tmp_path / "talker", tmp_path / "bad")
+def test_a_setting_that_we_lack_or_that_means_nothing_is_named_and_not_applied(session_with):
+    with pytest.warns(UserWarning, match=r"apply top_p \(1.1\), no_repeat_ngram_size \(3\)$"):
+        session = session_with(no_repeat_ngram_size=3, num_beams=1, top_p=1.1, do_sample=False)
+    assert session.sampling_defaults == SamplingDefaults()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -191,3 +191,8 @@ def test_one_long_prompt_does_not_pad_a_hundred_short_ones(session, monkeypatch)
     for row in (0, 40, 100):
         wanted = session.logits([rows[row]])[0]
         np.testing.assert_allclose(logits[row, -len(wanted) :], wanted, atol=1e-4)
+
+
+def test_a_message_may_carry_objects_of_the_caller_s_that_the_template_never_reads(session):
+    stamped = [HI[0] | {"time": datetime.now(), "meta": {"id": uuid.uuid4()}}]
+    assert "".join(session.chat(stamped, 5)) == "".join(session.chat(HI, 5))

@@ -159,3 +159,10 @@ def test_output_that_cannot_be_written_is_no_failed_verification(folder, argumen
         result = command(*arguments, stdout=full)
     assert result.returncode == 2
     assert result.stderr == b"error: standard output: No space left on device\n"
+
+
+def test_input_that_cannot_be_read_as_under_nohup_is_none(folder, session):
+    with Path(os.devnull).open("wb") as unreadable:
+        arguments = [LOWERING, "run", folder, "a", "--raw", "--max-new-tokens", "5"]
+        written = subprocess.check_output(arguments, stdin=unreadable, text=True)
+    assert written == session.generate("a", 5) + "\n"

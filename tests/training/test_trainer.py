@@ -1,3 +1,5 @@
+import inspect
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,9 +10,11 @@ import onnx_ir as ir
 import pytest
 from readers.gguf.writing import contents, write_file
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 from lowering import LoweringError, Session, Spec, Trainer, export
 from lowering.model.random_weights import random_weights
+from lowering.tools.verify.probe import PASSAGE
 from lowering.training.graph import training_graph
 
 PARITY = Path(__file__).parents[1] / "parity"
@@ -223,3 +227,16 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_allocated():
     huge = replace(SPEC, model_width=60_000, feed_forward_width=200_000, block_count=10)
     with pytest.raises(LoweringError, match="GB of memory"):
         Trainer(replace(huge, head_width=64), random_weights=0)
+
+
+def test_the_default_rate_tunes_a_trained_model_without_spoiling_it(smol):
+    tokenizer = Tokenizer.from_file(f"{smol}/tokenizer.json")
+    code, other = (
+        np.array([tokenizer.encode(t).ids[:64]]) for t in (inspect.getsource(json), PASSAGE)
+    )
+    trainer = Trainer(smol, trainable="model.layers.*")
+    before = trainer.gradients(other[:, :-1], other[:, 1:])[0]
+    losses = [trainer.step(code[:, :-1], code[:, 1:]) for _ in range(4)]
+    assert losses[-1] < losses[0] - 0.3
+    assert trainer.gradients(other[:, :-1], other[:, 1:])[0] < before + 0.05
+    assert Trainer(PARITY / "riftco-small", random_weights=0).learning_rate == 1e-3

@@ -1,5 +1,6 @@
 """`lowering run`."""
 
+import errno
 import sys
 from functools import partial
 from threading import Timer
@@ -81,13 +82,14 @@ def run(
         conversation.hold()
         return
     piped = "" if typing or sys.stdin is None else _piped_text(session.interface.maximum_context)
+    piped = piped if raw else piped.rstrip("\n")
     if not (prompt or piped):
         raise LoweringError("the prompt is empty; to chat, leave it out and run in a terminal")
     conversation.answer("\n\n".join(filter(None, [prompt, piped])))
 
 
 def _piped_text(context: int) -> str:
-    """Read standard input as UTF-8, less the line ends that follow the text."""
+    """Read standard input as UTF-8."""
     most = context * _MOST_CHARACTERS_A_TOKEN
     notice = Timer(3, partial(tell, "Waiting for standard input to end. To skip it: < /dev/null"))
     notice.start()
@@ -97,6 +99,8 @@ def _piped_text(context: int) -> str:
     except UnicodeDecodeError as error:
         raise LoweringError(f"standard input is not UTF-8 text: {error}") from None
     except OSError as error:
+        if error.errno == errno.EBADF:  # nohup leaves it open for writing only
+            return ""
         raise LoweringError(f"standard input: {error.strerror}") from None
     finally:
         notice.cancel()
@@ -105,4 +109,4 @@ def _piped_text(context: int) -> str:
             f"standard input has over {most:,} characters, which is too long for the model's "
             f"context of {context:,} tokens"
         )
-    return text.rstrip("\n")
+    return text
