@@ -55,5 +55,6 @@ def test_an_export_that_lost_the_end_of_a_turn_fails(talker, tmp_path, name, key
     path = lowering.export(source, tmp_path / "out") / name
     document = json.loads(path.read_text())
     path.write_text(json.dumps(document | {key: document[key][:-1]}))
+    path.with_name("tokenizer_config.json").write_text("{}")  # it would declare the token again
     (fault,) = verify(path.parent, source, tokens=4, threads=1).faults
     assert "end tokens" in fault.message or "as one token" in fault.message
