@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from lowering.graph.editing import add_initializer, make_node, shared_integers
+from lowering.graph.parameters import role_of
 from lowering.ops.backward import backward, differentiated
 from lowering.ops.catalog import OPS
 from lowering.ops.record import Op, require
@@ -25,7 +26,7 @@ def differentiate(model: ir.Model, weights: Sequence[str]) -> None:
     for node in reversed(list(graph)):
         if (d := gradients.get(node.outputs[0])) is None:
             continue
-        rule = _through_sum if node.op_type == "Add" else _through_op
+        rule = {"Add": _through_sum, "Mul": _through_factor}.get(node.op_type, _through_op)
         for value, part in rule(node, d):
             if value in gradients:  # it has several readers: loops, tied weights, residuals
                 (part,) = _append(node, "Add", gradients[value], part)
@@ -55,6 +56,13 @@ def _through_sum(node: ir.Node, d: ir.Value) -> Iterator[tuple[ir.Value, ir.Valu
             assert node.graph is not None
             by_token = shared_integers(node.graph, 0, 1)
             yield term, _append(node, "ReduceSum", d, by_token, keepdims=0)[0]
+
+
+def _through_factor(node: ir.Node, d: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """Multiply the gradient by the constant that the value was multiplied by."""
+    x, factor = filter(None, node.inputs)
+    require(factor.is_initializer() and not role_of(factor), "a product with a constant")
+    yield x, _append(node, "Mul", d, factor)[0]
 
 
 def _append(

@@ -59,7 +59,9 @@ def expected(name):
 
 
 def drawn(spec, seed=0, dtype=FLOAT32):
-    return {name: weight.whole() for name, weight in random_weights(spec, seed, dtype).items()}
+    return {
+        name: weight.whole() for name, weight in random_weights(spec.decoder(), seed, dtype).items()
+    }
 
 
 def save_checkpoint(folder, spec, weights):

@@ -26,7 +26,9 @@ def small_spec(**changes):
 
 
 def arrays_of(spec):
-    return {name: weight.whole() for name, weight in random_weights(spec, 0, FLOAT32).items()}
+    return {
+        name: weight.whole() for name, weight in random_weights(spec.decoder(), 0, FLOAT32).items()
+    }
 
 
 def as_weight(values):
@@ -35,7 +37,7 @@ def as_weight(values):
 
 def model_of(spec, arrays):
     weights = {n: as_weight(v) if isinstance(v, np.ndarray) else v for n, v in arrays.items()}
-    return build_graph(spec, weights)
+    return build_graph(spec.decoder(), weights)
 
 
 def write_checkpoint(folder, spec, arrays):

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from lowering.model.spec import Spec
+from lowering.model.decoder import Decoder
 from lowering.ops.catalog import OPS, record_of
 from lowering.ops.standard import type_of
 from lowering.ops.traits import Window
@@ -12,7 +12,7 @@ from lowering.targets.target import SPARE_SLOTS, Target
 _PAST = "past_key_values."
 
 
-def describe(graph: ir.Graph, target: Target, spec: Spec) -> Interface:
+def describe(graph: ir.Graph, target: Target, decoder: Decoder) -> Interface:
     """Describe a graph whose passes have run, and whose ops have not been inlined yet."""
     context = int(graph.metadata_props["maximum_context"])
     inputs = {str(value.name): value for value in graph.inputs}
@@ -28,8 +28,8 @@ def describe(graph: ir.Graph, target: Target, spec: Spec) -> Interface:
         exact_steps=target.exact_steps,
         vocabulary_size=type_of(graph.outputs[0]).width,
         maximum_context=context,
-        parameter_count=spec.parameter_count(),
-        loop_count=spec.loop_count,
+        parameter_count=decoder.parameter_count(),
+        loop_count=decoder.loop_count,
     )
 
 

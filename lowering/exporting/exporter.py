@@ -12,11 +12,12 @@ from lowering.exporting.genai import write_genai_files
 from lowering.exporting.output_folder import check_destination, export_folder
 from lowering.exporting.writer import Progress, weight_bytes, write_model
 from lowering.model.builder import build_graph
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
 from lowering.ops.catalog import embed_bodies
 from lowering.passes.rounding.narrow_activations import activation_type
 from lowering.paths import user_path
 from lowering.readers.loading import open_source, source_weights
+from lowering.readers.native import spec_document
 from lowering.storage.checksums import file_checksum, sample_checksum
 from lowering.storage.manifest import FORMAT_VERSION, WEIGHTS_FILE, Manifest, write_manifest
 from lowering.targets import TARGETS
@@ -30,7 +31,7 @@ from lowering.weights.fingerprint import fingerprint
 
 
 def export(
-    source: str | os.PathLike[str] | Spec,
+    source: str | os.PathLike[str] | BaseSpec,
     out: str | os.PathLike[str],
     target: TargetName = "cpu",
     precision: Precision = "keep",
@@ -54,9 +55,10 @@ def export(
     opened, spec = open_source(source, window_policy, revision)
     text = opened.text()
     weights = source_weights(opened, spec, random_weights)
-    model = build_graph(spec, weights)
+    decoder = spec.decoder()
+    model = build_graph(decoder, weights)
     lower(model, TARGETS[target], precision)
-    interface = describe(model.graph, TARGETS[target], spec)
+    interface = describe(model.graph, TARGETS[target], decoder)
     finish(model, TARGETS[target])
 
     with export_folder(folder, force, weight_bytes(model)) as staging:
@@ -76,7 +78,7 @@ def export(
             },
             weights_sample=sample_checksum(staging / WEIGHTS_FILE),
             interface=interface,
-            spec=spec,
+            spec=spec_document(spec),
             target=target,
             precision=precision,
             activations=activation_type(model.graph).numpy().name,
@@ -92,10 +94,10 @@ def export(
 
 
 def build(
-    spec: Spec, window_policy: WindowPolicy = "exact", *, random_weights: int = 0
+    spec: BaseSpec, window_policy: WindowPolicy = "exact", *, random_weights: int = 0
 ) -> ir.Model:
     """The Spec's validated graph, before any pass. Its weights are drawn only when read."""
     opened, spec = open_source(spec, window_policy)
-    model = build_graph(spec, source_weights(opened, spec, random_weights))
+    model = build_graph(spec.decoder(), source_weights(opened, spec, random_weights))
     embed_bodies(model)
     return model

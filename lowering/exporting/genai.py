@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from lowering.errors import LoweringError
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
 from lowering.ops.library import library_file, library_path
 from lowering.storage.checksums import file_checksum
 from lowering.storage.integrity import change_in, open_export
@@ -22,7 +22,7 @@ _DEFAULT_LENGTH = 8192
 
 def write_genai_files(
     folder: Path,
-    spec: Spec,
+    spec: BaseSpec,
     interface: Interface,
     end_tokens: tuple[int, ...],
     sampling: SamplingDefaults,

@@ -7,21 +7,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowering.errors import LoweringError
-from lowering.model.spec import Spec
+from lowering.model.decoder import Decoder
 from lowering.weights.lazy import Weight
+from lowering.weights.roles import Parameter
 
 _ROWS_PER_DRAW = 32
 
 
-def random_weights(spec: Spec, seed: int, dtype: np.dtype[Any]) -> dict[str, Weight]:
+def random_weights(decoder: Decoder, seed: int, dtype: np.dtype[Any]) -> dict[str, Weight]:
     """Scaled so that activations stay near 1 and gates spread over (0, 1)."""
     if not isinstance(seed, int) or isinstance(seed, bool) or seed < 0:
         raise LoweringError(f"the seed for random weights ({seed!r}) is not a whole number from 0")
-    return {name: _random(name, shape, seed, dtype) for name, shape in spec.weight_shapes().items()}
+    return {name: _random(one, seed, dtype) for name, one in decoder.parameters.items()}
 
 
-def _random(name: str, shape: tuple[int, ...], seed: int, dtype: np.dtype[Any]) -> Weight:
-    mean = 1.0 if name.endswith(".scale") else 0.0
+def _random(parameter: Parameter, seed: int, dtype: np.dtype[Any]) -> Weight:
+    name, shape, role, _ = parameter
+    mean = 1.0 if role.is_scale else 0.0
     spread = shape[1] ** -0.5 if len(shape) == 2 else 0.1
 
     def draw(index: int) -> NDArray[np.float32]:

@@ -1,25 +1,34 @@
-"""One frozen description of a decoder, whatever file it came from."""
+"""A spec is a model's settings as a flat record. It is validated, stored, and composed of parts."""
 
-import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated
 
+from pydantic import Field
+
+from lowering.model.decoder import Decoder, Loop
+from lowering.model.part import Rope
+from lowering.model.parts.attention import Attention
+from lowering.model.parts.block import Block
+from lowering.model.parts.ends import Embedding, Head
+from lowering.model.parts.feed_forward import GatedFeedForward
+from lowering.model.parts.gated_loop_attention import GatedLoopAttention
+from lowering.model.parts.norm import Norm
 from lowering.rope import RopeScaling
 
-Architecture = Literal["llama", "mistral", "qwen2", "qwen3", "iquestcoder", "iquestloopcoder"]
-
-
-def is_matrix(name: str) -> bool:
-    """Whether a precision applies to the weight of this name."""
-    return name.endswith(".weight") and ".loop_gate." not in name
+Multiplier = Annotated[float, Field(allow_inf_nan=False, ge=1e-6, le=1e6)]
+"""The type of a field that multiplies or divides activations."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec:
-    """Making a Spec checks nothing: `build` and `export` validate it."""
+class BaseSpec:
+    """The settings of a plain decoder, and the parts that they stand for.
 
-    architecture: Architecture = "llama"
-    """The family's name. The other fields alone decide what is computed."""
+    A family that computes something else has a subclass, which adds fields with defaults and
+    overrides the methods whose parts differ. Making a spec checks nothing: reading validates it.
+    """
+
+    architecture: str = "llama"
+    """The family's name. It says which class a stored spec has, and the fields say the rest."""
     vocabulary_size: int
     maximum_context: int
     model_width: int
@@ -42,70 +51,77 @@ class Spec:
     feed_forward_bias: bool = False
     query_key_norm: bool = False
     tied_embeddings: bool = False
-    loop_count: int = 1
-    loop_window: int | None = None
-    """The window of the local branch, in every loop after the first."""
 
     @property
     def width_per_head(self) -> int:
         return self.head_width or self.model_width // self.query_head_count
 
-    def window(self, loop: int, block: int) -> int | None:
-        """The window over a block's own keys, or None where it sees the whole context."""
-        if loop > 0:
-            window = self.loop_window
-        elif self.windowed_blocks is None or block in self.windowed_blocks:
-            window = self.sliding_window
-        else:
-            window = None
+    def decoder(self) -> Decoder:
+        """Compose the model that the settings describe."""
+        return Decoder(
+            architecture=self.architecture,
+            maximum_context=self.maximum_context,
+            embedding=self.embedding(),
+            blocks=tuple(map(self.block, range(self.block_count))),
+            schedule=self.schedule(),
+            head=self.head(),
+        )
+
+    def embedding(self) -> Embedding:
+        return Embedding(self.vocabulary_size, self.model_width)
+
+    def block(self, number: int) -> Block:
+        return Block(
+            attention_norm=self.norm("attention_norm"),
+            attention=self.attention(number),
+            feed_forward_norm=self.norm("feed_forward_norm"),
+            feed_forward=GatedFeedForward(
+                self.model_width, self.feed_forward_width, self.feed_forward_bias
+            ),
+        )
+
+    def attention(self, block: int) -> Attention:
+        slides = self.windowed_blocks is None or block in self.windowed_blocks
+        return Attention(
+            width=self.model_width,
+            query_head_count=self.query_head_count,
+            key_value_head_count=self.key_value_head_count,
+            head_width=self.width_per_head,
+            rope=Rope(self.width_per_head, self.rope_theta, self.rope_scaling),
+            window=self.effective_window(self.sliding_window) if slides else None,
+            query_key_value_bias=self.query_key_value_bias,
+            output_bias=self.attention_output_bias,
+            head_norm_epsilon=self.rms_norm_epsilon if self.query_key_norm else None,
+        )
+
+    def schedule(self) -> tuple[Loop, ...]:
+        return (Loop(range(self.block_count)),)
+
+    def head(self) -> Head:
+        return Head(self.norm("final_norm"), self.vocabulary_size, self.tied_embeddings)
+
+    def norm(self, name: str) -> Norm:
+        return Norm(name, self.model_width, self.rms_norm_epsilon)
+
+    def effective_window(self, window: int | None) -> int | None:
+        """Give the window, or None if it covers the whole context."""
         return window if window and window < self.maximum_context else None
 
-    def windows(self) -> list[int | None]:
-        """The window of each block of each loop, in order. Each has a cache of its own."""
-        loops, blocks = range(self.loop_count), range(self.block_count)
-        return [self.window(loop, block) for loop in loops for block in blocks]
 
-    def slot_bytes(self, value_bytes: int) -> int:
-        """What one token's keys and values take in one cache."""
-        return 2 * self.key_value_head_count * self.width_per_head * value_bytes
+@dataclass(frozen=True, kw_only=True)
+class Spec(BaseSpec):
+    """The short way to write the common case: a plain decoder, or one with IQuest's gated loop."""
 
-    def parameter_count(self) -> int:
-        return sum(map(math.prod, self.weight_shapes().values()))
+    loop_count: int = 1
+    loop_window: int | None = None
+    """The window of the local branch, in every loop after the first."""
 
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight of the model, by name. Matrices are [out, in]."""
-        shapes: dict[str, tuple[int, ...]] = {
-            "token_embedding.weight": (self.vocabulary_size, self.model_width)
-        }
-        per_block = self._block_weight_shapes()
-        for block in range(self.block_count):
-            shapes |= {f"blocks.{block}.{name}": shape for name, shape in per_block.items()}
-        shapes["final_norm.scale"] = (self.model_width,)
-        if not self.tied_embeddings:
-            shapes["language_model_head.weight"] = (self.vocabulary_size, self.model_width)
-        return shapes
+    def attention(self, block: int) -> Attention:
+        plain = super().attention(block)
+        if self.loop_count == 1:
+            return plain
+        window = self.effective_window(self.loop_window)
+        return GatedLoopAttention(**vars(plain), loop_window=window)
 
-    def _block_weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        width, hidden, head = self.model_width, self.feed_forward_width, self.width_per_head
-        queries, keys = self.query_head_count * head, self.key_value_head_count * head
-        projections = {
-            "attention.query": (queries, width, self.query_key_value_bias),
-            "attention.key": (keys, width, self.query_key_value_bias),
-            "attention.value": (keys, width, self.query_key_value_bias),
-            "attention.output": (width, queries, self.attention_output_bias),
-            "feed_forward.gate": (hidden, width, self.feed_forward_bias),
-            "feed_forward.up": (hidden, width, self.feed_forward_bias),
-            "feed_forward.down": (width, hidden, self.feed_forward_bias),
-        }
-        if self.loop_count > 1:
-            projections["loop_gate"] = (self.query_head_count, head, True)
-        norms = {"attention_norm": width, "feed_forward_norm": width}
-        if self.query_key_norm:
-            norms |= {"attention.query_norm": head, "attention.key_norm": head}
-
-        shapes: dict[str, tuple[int, ...]] = {f"{name}.scale": (n,) for name, n in norms.items()}
-        for name, (outputs, inputs, biased) in projections.items():
-            shapes[f"{name}.weight"] = (outputs, inputs)
-            if biased:
-                shapes[f"{name}.bias"] = (outputs,)
-        return shapes
+    def schedule(self) -> tuple[Loop, ...]:
+        return super().schedule() * self.loop_count

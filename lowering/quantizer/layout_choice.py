@@ -6,11 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from lowering.graph.editing import weight_of
-from lowering.ops.model.linear import LINEAR
+from lowering.graph.parameters import parameters, role_of
 from lowering.ops.model.rowwise import RMS_NORM
 from lowering.quantizer.groups import Floats
 from lowering.quantizer.sampled_columns import column_sizes
 from lowering.weights.layouts import Layout
+from lowering.weights.roles import Role
 
 _TINY = 1e-5  # the scales of smaller weights would be a few steps of float16's smallest
 _MOST_UNEVEN = {4: 12, 5: 24, 8: 64}  # by bits; a column past this takes its neighbours' range
@@ -27,9 +28,9 @@ def choose_layout(matrix: ir.Value, bits: Literal[4, 8], every_layout: bool) -> 
 
 
 def _int4_layout(matrix: ir.Value, every_layout: bool) -> Layout:
-    role, width = str(matrix.name).split(".")[-2], weight_of(matrix).shape[1]
+    role, width = role_of(matrix), weight_of(matrix).shape[1]
     # For each byte, errors in these two move the logits several times more than any others'.
-    sensitive = role == "value" or _gives_logits(matrix)
+    sensitive = role in (Role.VALUE, Role.HEAD)
     if not every_layout:
         return Layout(8 if sensitive else 4)
 
@@ -38,21 +39,17 @@ def _int4_layout(matrix: ir.Value, every_layout: bool) -> Layout:
     if sensitive:
         return Layout(5, span, offsets=True)
     # An offset lets a group hold one dominant channel exactly. It costs half a bit at span 32.
-    if role in ("query", "up"):
+    if role in (Role.QUERY, Role.UP):
         return Layout(4, span, offsets=span > 32 or _in_last_blocks(matrix))
-    return Layout(4, span, offsets=role not in ("output", "gate"))
-
-
-def _gives_logits(matrix: ir.Value) -> bool:
-    products = (node for node in matrix.consumers() if node.op_type == LINEAR.name)
-    return any("block" not in node.metadata_props for node in products)
+    return Layout(4, span, offsets=role not in (Role.ATTENTION_OUTPUT, Role.GATE))
 
 
 def _in_last_blocks(matrix: ir.Value) -> bool:
     """The inputs of the last two blocks have the most dominant channels."""
     assert matrix.graph is not None
-    _, block, rest = str(matrix.name).split(".", 2)
-    return f"blocks.{int(block) + 2}.{rest}" not in matrix.graph.initializers
+    declared = parameters(matrix.graph)
+    last = max(parameter.block or 0 for parameter in declared.values())
+    return declared[matrix].block in (last - 1, last)
 
 
 def _unevenness(matrix: ir.Value) -> float:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from lowering.graph.editing import nodes_of, producer_of, weight_of
+from lowering.ops.model.attention import ATTENTION
 from lowering.ops.model.linear import EMBEDDING, LINEAR
 from lowering.ops.model.rowwise import RMS_NORM, SWIGLU
 from lowering.ops.standard import type_of
@@ -67,6 +68,8 @@ def _gains(maker: ir.Node, channels: Channels) -> Sizes:
     if maker.op_type == SWIGLU.name:
         gate, up = (_row_gains(producer_of(value), channels) for value in maker.inputs)
         return np.maximum(gate, up)
+    if maker.op_type != ATTENTION.name:
+        return np.ones(len(channels))  # no weight is known to make these channels
     # The first loop's attention, whose query heads share each head of values.
     values = maker.inputs[2]
     heads, head_width = int(type_of(values).shape[1]), type_of(values).width

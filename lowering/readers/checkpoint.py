@@ -3,7 +3,7 @@
 from functools import partial
 
 from lowering.errors import LoweringError
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
 from lowering.readers.checkpoint_format import CheckpointFormat
 from lowering.readers.folder import Folder
 from lowering.readers.hugging_face import HUGGING_FACE
@@ -37,12 +37,12 @@ def read_folder(folder: Folder) -> Source:
     )
 
 
-def read_tensors(folder: Folder, form: CheckpointFormat, spec: Spec) -> Tensors:
+def read_tensors(folder: Folder, form: CheckpointFormat, spec: BaseSpec) -> Tensors:
     origin, weights = read_weights(folder, form.weights_file, partial(form.is_harmless, spec))
     stored = {name: form.arrange(spec, name, weight) for name, weight in weights.items()}
 
     def stored_name(name: str) -> str:
-        spellings = form.spellings(form.stored_name(name))
+        spellings = form.spellings(form.stored_name(spec, name))
         return next((spelling for spelling in spellings if spelling in stored), spellings[0])
 
     tensors = Tensors(origin, stored, stored_name)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from lowering.errors import Fault, type_faults
 from lowering.passes.checks.validate_sizes import LIMITS
 from lowering.readers.source import Config
 from lowering.text.files import Document
@@ -25,13 +26,17 @@ class Draft:
     """By key."""
     values: dict[str, Any] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
-    faults: list[str] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
 
     def get(self, key: str) -> Any:
         return self.document.get(key, self.defaults.get(key))
 
     def show(self, key: str) -> str:
         return f"{key} ({reprlib.repr(self.get(key))})"
+
+    def refuse(self, *faults: Fault | str) -> None:
+        """Record faults, which are reported together with those that validation finds."""
+        self.faults += (Fault(one) if isinstance(one, str) else one for one in faults)
 
     def set(self, field: str, value: Any, name: str) -> None:
         self.values[field], self.names[field] = value, name
@@ -53,9 +58,7 @@ class Draft:
         try:
             return _adapter(kind).validate_python(self.get(key), strict=True)
         except ValidationError as error:
-            detail = error.errors()[0]
-            place = ".".join([key, *map(str, detail["loc"])])
-            self.faults.append(f"{place} ({reprlib.repr(detail['input'])}): {detail['msg']}")
+            self.refuse(next(type_faults(error, lambda path: ".".join([key, *path]))))
             return None
 
     def size(self, field: str) -> int | None:

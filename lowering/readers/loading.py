@@ -1,37 +1,45 @@
 """From what the user names as a source to a validated Spec and its weights."""
 
 import os
+from pathlib import Path
 
 from lowering import readers
 from lowering.choices import WindowPolicy, check_choice
 from lowering.errors import LoweringError
 from lowering.model.random_weights import random_weights
-from lowering.model.spec import Spec
-from lowering.readers.source import Config, Source
+from lowering.model.spec import BaseSpec
+from lowering.readers.native import NATIVE
+from lowering.readers.source import Source
 from lowering.readers.validation import validated_spec, validated_weights
+from lowering.storage.manifest import MANIFEST_FILE, Manifest
 from lowering.weights.lazy import Weight
 
 
 def open_source(
-    source: str | os.PathLike[str] | Spec,
+    source: str | os.PathLike[str] | BaseSpec,
     window_policy: WindowPolicy = "exact",
     revision: str | None = None,
-) -> tuple[Source, Spec]:
+) -> tuple[Source, BaseSpec]:
     """Read and validate the config. No weight is read or downloaded yet."""
     check_choice("window policy", window_policy, WindowPolicy)
-    if not isinstance(source, Spec):
+    if not isinstance(source, BaseSpec):
         opened = readers.read(source, revision)
     elif revision is None:
-        opened = Source(Config("Spec", vars(source)))
+        opened = Source(NATIVE.read_config("Spec", vars(source)))
     else:
         raise LoweringError(f"revision ({revision!r}) is for a model on the hub, not for a Spec")
     return opened, validated_spec(opened.config, window_policy)
 
 
-def source_weights(source: Source, spec: Spec, seed: int | None = None) -> dict[str, Weight]:
+def stored_spec(folder: Path, manifest: Manifest) -> BaseSpec:
+    """Validate the spec that an export's manifest holds."""
+    return validated_spec(NATIVE.read_config(f"{folder / MANIFEST_FILE} is damaged", manifest.spec))
+
+
+def source_weights(source: Source, spec: BaseSpec, seed: int | None = None) -> dict[str, Weight]:
     """The source's validated weights, or random ones if there is a seed."""
     if seed is not None:
-        return random_weights(spec, seed, source.config.weight_type)
+        return random_weights(spec.decoder(), seed, source.config.weight_type)
     if source.tensors is None:
         raise LoweringError(
             f"{source.config.origin} has no weights; name a checkpoint's folder, or give a seed "

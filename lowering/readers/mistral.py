@@ -1,10 +1,11 @@
 """Mistral's own format: params.json and consolidated.safetensors."""
 
-from lowering.model.spec import Spec
-from lowering.readers.checkpoint_format import CheckpointFormat, renamer
+from lowering.model.spec import BaseSpec
+from lowering.readers.checkpoint_format import CheckpointFormat
 from lowering.readers.draft import Draft
 from lowering.readers.rotary_rows import split_rotary_pairs
 from lowering.readers.source import Config
+from lowering.readers.tensor_map import TensorMap
 from lowering.text.files import Document
 from lowering.weights.lazy import BFLOAT16, Weight
 
@@ -25,20 +26,22 @@ _KEYS = {
 _KNOWN_KEYS = {*_KEYS.values(), "max_position_embeddings", "max_batch_size"}
 _NEUTRAL_SETTINGS = {"model_type": "transformer", "causal": True, "use_biases": False}
 
-_MODULES = {
-    "token_embedding": "tok_embeddings",
-    "blocks.N.attention_norm": "layers.N.attention_norm",
-    "blocks.N.attention.query": "layers.N.attention.wq",
-    "blocks.N.attention.key": "layers.N.attention.wk",
-    "blocks.N.attention.value": "layers.N.attention.wv",
-    "blocks.N.attention.output": "layers.N.attention.wo",
-    "blocks.N.feed_forward_norm": "layers.N.ffn_norm",
-    "blocks.N.feed_forward.gate": "layers.N.feed_forward.w1",
-    "blocks.N.feed_forward.down": "layers.N.feed_forward.w2",
-    "blocks.N.feed_forward.up": "layers.N.feed_forward.w3",
-    "final_norm": "norm",
-    "language_model_head": "output",
-}
+_TENSORS = TensorMap(
+    {
+        "token_embedding": "tok_embeddings",
+        "blocks.N.attention_norm": "layers.N.attention_norm",
+        "blocks.N.attention.query": "layers.N.attention.wq",
+        "blocks.N.attention.key": "layers.N.attention.wk",
+        "blocks.N.attention.value": "layers.N.attention.wv",
+        "blocks.N.attention.output": "layers.N.attention.wo",
+        "blocks.N.feed_forward_norm": "layers.N.ffn_norm",
+        "blocks.N.feed_forward.gate": "layers.N.feed_forward.w1",
+        "blocks.N.feed_forward.down": "layers.N.feed_forward.w2",
+        "blocks.N.feed_forward.up": "layers.N.feed_forward.w3",
+        "final_norm": "norm",
+        "language_model_head": "output",
+    }
+)
 
 
 def _read_config(origin: str, document: Document) -> Config:
@@ -56,10 +59,12 @@ def _read_config(origin: str, document: Document) -> Config:
         _read_window_pattern(draft)
 
     # This file holds nothing but the model's arguments, so an unknown one changes the model.
-    draft.faults += (
-        f"{draft.show(key)} is not supported in Mistral's params.json"
-        for key, value in settings.items()
-        if key not in _KNOWN_KEYS and value != _NEUTRAL_SETTINGS.get(key)
+    draft.refuse(
+        *(
+            f"{draft.show(key)} is not supported in Mistral's params.json"
+            for key, value in settings.items()
+            if key not in _KNOWN_KEYS and value != _NEUTRAL_SETTINGS.get(key)
+        )
     )
     return draft.finish(origin, BFLOAT16)
 
@@ -73,9 +78,9 @@ def _read_window_pattern(draft: Draft) -> None:
         return
     windows = set(pattern) - {None}
     if len(windows) > 1:
-        draft.faults.append(f"{draft.show('sliding_window')} has windows of different sizes")
+        draft.refuse(f"{draft.show('sliding_window')} has windows of different sizes")
     elif not pattern or block_count % len(pattern):
-        draft.faults.append(
+        draft.refuse(
             f"{draft.show('sliding_window')} does not repeat evenly over {draft.show('n_layers')}"
         )
     elif windows:
@@ -83,7 +88,7 @@ def _read_window_pattern(draft: Draft) -> None:
         draft.values |= {"sliding_window": windows.pop(), "windowed_blocks": blocks}
 
 
-def _arrange(spec: Spec, stored_name: str, weight: Weight) -> Weight:
+def _arrange(spec: BaseSpec, stored_name: str, weight: Weight) -> Weight:
     if stored_name.endswith((".wq.weight", ".wk.weight")):
         return split_rotary_pairs(weight, spec.width_per_head)
     return weight
@@ -94,7 +99,7 @@ MISTRAL = CheckpointFormat(
     weights_file="consolidated.safetensors",
     typical_keys={"dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "rope_theta"},
     read_config=_read_config,
-    stored_name=renamer(_MODULES),
+    stored_name=lambda spec, name: _TENSORS.stored_name(name),
     is_harmless=lambda spec, stored_name: stored_name == "rope.freqs",
     arrange=_arrange,
 )

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
-from lowering.errors import LoweringError
+from lowering.errors import LoweringError, type_faults
 from lowering.readers.folder import Folder
 from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight
 
@@ -87,6 +87,5 @@ def _entries(header: bytes) -> dict[str, Entry]:
     try:
         entries = _ENTRIES.validate_python(document)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise ValueError(": ".join([*map(str, fault["loc"]), fault["msg"]])) from error
+        raise ValueError(next(type_faults(error, ": ".join, with_values=False))) from error
     return dict(sorted(entries.items(), key=lambda named: named[1].data_offsets))

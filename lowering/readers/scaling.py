@@ -1,10 +1,10 @@
 """Rope scaling, from a file that has its own names for the fields."""
 
-import reprlib
 from collections.abc import Mapping
 
 from pydantic import TypeAdapter, ValidationError
 
+from lowering.errors import type_faults
 from lowering.readers.draft import Draft
 from lowering.rope import RopeScaling, YarnScaling
 from lowering.text.files import Document
@@ -20,13 +20,12 @@ def validated_scaling(
     try:
         return _SCALING.validate_python({"kind": kind, **fields})
     except ValidationError as error:
-        for detail in error.errors():
-            # A location starts with the kind, and is empty if the fault is between fields.
-            place = ".".join([name, *(keys[str(field)] for field in detail["loc"][1:])])
-            if detail["type"] == "missing":
-                draft.faults.append(f"{place} is missing")
-            else:
-                draft.faults.append(f"{place} ({reprlib.repr(detail['input'])}): {detail['msg']}")
+        absent = {f"{name}.{key}" for key in keys.values() if key not in given}
+        # A path starts with the kind, and has no more if the fault is between fields.
+        for fault in type_faults(
+            error, lambda path: ".".join([name, *(keys[f] for f in path[1:])])
+        ):
+            draft.refuse(f"{fault.place} is missing" if fault.place in absent else fault)
         return None
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lowering.model.spec import Spec
+from lowering.errors import Fault
+from lowering.model.spec import BaseSpec
 from lowering.text.files import TextFiles
 from lowering.weights.lazy import FLOAT32, Weight
 
@@ -21,7 +22,7 @@ class Config:
     """By the Spec's field names. What the file does not give is left out."""
     names: Mapping[str, str] = field(default_factory=dict)
     """The file's name for each field, where it is not the Spec's own."""
-    faults: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()
     """Settings that the reader refuses. They are reported with those that validation finds."""
     weight_type: np.dtype[Any] = FLOAT32
     """What the file says its weights are. It serves size estimates and random weights."""
@@ -41,7 +42,7 @@ class Source:
     """Only the config is read at once, so a bad one is refused before any weights download."""
 
     config: Config
-    tensors: Callable[[Spec], Tensors] | None = None
+    tensors: Callable[[BaseSpec], Tensors] | None = None
     """Given the validated Spec. None for a lone config."""
     text: Callable[[], TextFiles] = TextFiles
     remote: bool = False

@@ -42,7 +42,7 @@ class Session:
         self.sampling_defaults = read_sampling_defaults(path)
         """The publisher's settings. Only the repetition penalty applies without being asked for."""
         self.engine = load_engine(path, manifest, provider, threads, kernels)
-        self.spec, self.interface = self.engine.manifest.spec, self.engine.interface
+        self.interface = self.engine.interface
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

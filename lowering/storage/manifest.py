@@ -9,12 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from lowering.choices import Precision, TargetName, WindowPolicy
-from lowering.errors import LoweringError, refuse
-from lowering.model.spec import Spec
-from lowering.passes.checks.settings import Settings
-from lowering.passes.checks.validate_heads import validate_heads
-from lowering.passes.checks.validate_sizes import validate_sizes
-from lowering.passes.checks.validate_windows import validate_windows
+from lowering.errors import LoweringError, type_faults
 from lowering.storage.interface import Interface
 from lowering.storage.migration import from_format_1
 
@@ -39,8 +34,8 @@ class Contents(BaseModel, frozen=True):
 
 class Manifest(Contents, frozen=True):
     interface: Interface
-    spec: Spec
-    """The model, for people and tools. Running it takes only the interface."""
+    spec: dict[str, Any]
+    """The model, as its spec.json would have it. Running it takes only the interface."""
     target: TargetName
     precision: Precision
     activations: str = "float32"
@@ -69,21 +64,8 @@ def read_manifest(folder: Path) -> Manifest:
                 f"to {FORMAT_VERSION}; upgrade lowering"
             )
         if version == 1:
-            document = from_format_1(document, _sound(folder, _Described(**document).spec))
-        manifest = Manifest.model_validate(document)
-    _sound(folder, manifest.spec)
-    return manifest
-
-
-class _Described(BaseModel):
-    spec: Spec
-
-
-def _sound(folder: Path, spec: Spec) -> Spec:
-    values = Settings(vars(spec), {})
-    faults = [*validate_sizes(values), *validate_heads(values), *validate_windows(values, "exact")]
-    refuse(f"{folder / MANIFEST_FILE} is damaged", faults)
-    return spec
+            document = from_format_1(f"{folder / MANIFEST_FILE} is damaged", document)
+        return Manifest.model_validate(document)
 
 
 @contextmanager
@@ -94,8 +76,7 @@ def _reading(folder: Path) -> Iterator[Any]:
     except OSError as error:
         raise LoweringError(f"{folder} is not an export: {path}: {error.strerror}") from None
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise LoweringError(f"{path} is damaged: {place} {first['msg']}") from None
+        first = next(type_faults(error, ".".join))
+        raise LoweringError(f"{path} is damaged: {first.place} {first.problem}") from None
     except (ValueError, RecursionError) as error:
         raise LoweringError(f"{path} is damaged: {error}") from None

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from lowering.errors import LoweringError, refuse
+from lowering.errors import LoweringError, refuse, type_faults
 
 Document = dict[str, Any]
 
@@ -36,8 +36,7 @@ def reading(origin: object) -> Iterator[None]:
     except LoweringError:
         raise
     except ValidationError as error:
-        faults = error.errors()
-        refuse(origin, (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in faults))
+        refuse(origin, type_faults(error, ": ".join, with_values=False))
     except Exception as error:  # tokenizers raises plain Exception
         cause = getattr(error, "strerror", None) or error
         raise LoweringError(f"{origin}: cannot be read ({cause})") from error

@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lowering.errors import LoweringError
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
 from lowering.runtime.token_ids import padded
 
 IGNORED = -100
 
 
-def batch_inputs(spec: Spec, ids: ArrayLike, targets: ArrayLike) -> dict[str, NDArray[np.int64]]:
+def batch_inputs(
+    spec: BaseSpec, ids: ArrayLike, targets: ArrayLike
+) -> dict[str, NDArray[np.int64]]:
     ids, targets = _table("ids", ids), _table("targets", targets)
     if ids.shape != targets.shape:
         raise LoweringError(f"ids are {list(ids.shape)}, but targets are {list(targets.shape)}")

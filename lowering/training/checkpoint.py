@@ -9,20 +9,19 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from lowering.errors import LoweringError
-from lowering.model.spec import Spec
-from lowering.readers.native import NATIVE
+from lowering.model.spec import BaseSpec
+from lowering.readers.native import NATIVE, spec_document
 from lowering.storage.staging import Move, held, names_in, staged, writing
 from lowering.text.files import TextFiles
 from lowering.text.sampling_defaults import GENERATION_FILE
 
 
 def write_checkpoint(
-    folder: Path, spec: Spec, weights: Mapping[str, NDArray[np.float32]], text: TextFiles
+    folder: Path, spec: BaseSpec, weights: Mapping[str, NDArray[np.float32]], text: TextFiles
 ) -> None:
     def swap(new: Path, retired: Path) -> list[Move]:
         _refuse_if_taken(folder)
@@ -37,7 +36,7 @@ def write_checkpoint(
     files = {
         **text.files,
         GENERATION_FILE: json.dumps(generation, indent=2).encode(),
-        NATIVE.config_file: TypeAdapter(Spec).dump_json(spec, indent=2),
+        NATIVE.config_file: json.dumps(spec_document(spec), indent=2).encode(),
     }
     with staged(folder, sum(weight.nbytes for weight in weights.values()), swap) as staging:
         for name, content in files.items():

@@ -7,7 +7,7 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from lowering.graph.editing import add_input, make_node
 from lowering.model.builder import build_graph
-from lowering.model.spec import Spec
+from lowering.model.decoder import Decoder
 from lowering.ops.model.loss import CROSS_ENTROPY
 from lowering.ops.standard import type_of
 from lowering.passes.checks.verify_graph import verify_graph
@@ -18,9 +18,11 @@ from lowering.passes.inline_bodies import inline_bodies
 from lowering.weights.lazy import Weight
 
 
-def training_graph(spec: Spec, weights: Mapping[str, Weight], trained: Sequence[str]) -> ir.Model:
-    """Every weight is a float32 input under the Spec's name for it, so none is read here."""
-    model = build_graph(spec, {name: weight.widened() for name, weight in weights.items()})
+def training_graph(
+    decoder: Decoder, weights: Mapping[str, Weight], trained: Sequence[str]
+) -> ir.Model:
+    """Every weight is a float32 input under its own name, so none is read here."""
+    model = build_graph(decoder, {name: weight.widened() for name, weight in weights.items()})
     fuse_loop_gate(model)
     fuse_gated_residual(model)
     _add_loss(model.graph)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lowering.errors import LoweringError
 from lowering.machine import thread_count
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
 from lowering.paths import user_path
 from lowering.readers.loading import open_source, source_weights
 from lowering.runtime.forking import fork_safe
@@ -42,7 +42,7 @@ class Trainer:
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | Spec,
+        source: str | os.PathLike[str] | BaseSpec,
         learning_rate: float | None = None,
         *,
         trainable: str | Iterable[str] = "*",
@@ -57,7 +57,8 @@ class Trainer:
         threads = thread_count(threads)
         opened, self.spec = open_source(source, revision=revision)
         self._text = opened.text()
-        names = {name: name for name in self.spec.weight_shapes()}
+        decoder = self.spec.decoder()
+        names = {name: name for name in decoder.parameters}
         if opened.tensors and random_weights is None:
             tensors = opened.tensors(self.spec)
             opened = replace(opened, tensors=lambda spec: tensors)
@@ -66,7 +67,7 @@ class Trainer:
         self._trained = matching(names, trainable)
 
         self._parameters = parameters = load_parameters(weights, self._trained)
-        model = training_graph(self.spec, weights, list(self._trained))
+        model = training_graph(decoder, weights, list(self._trained))
         opened.close()
         self._backpropagation = fork_safe(
             partial(Backpropagation, model, parameters, threads), threads

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from string import Formatter
 from typing import Any
+
+from lowering.errors import Fault
 
 
 @dataclass(frozen=True)
@@ -15,8 +18,18 @@ class Settings:
     def name(self, field: str) -> str:
         return self.names.get(field, field)
 
-    def show(self, field: str) -> str:
-        return f"{self.name(field)} ({self.values[field]})"
+    def fault(self, template: str) -> Fault:
+        """Make a fault about the fields that the template has in braces.
+
+        `{field}` becomes the user's name for it with its value, and `{field:name}` the name alone.
+        """
+        problem, fields = "", []
+        for text, field, form, _ in Formatter().parse(template):
+            problem += text
+            if field:
+                problem += self.name(field) + ("" if form else f" ({self.values[field]})")
+                fields.append(field)
+        return Fault(problem, fields=tuple(fields))
 
     def size(self, field: str) -> int | None:
         """The field's value if it is a usable size, so that one fault is not reported twice."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from lowering.errors import Fault
 from lowering.passes.checks.settings import Settings
 
 LIMITS = {
@@ -30,23 +31,24 @@ PRODUCT_LIMITS = {
 _SMALLEST_NUMBER, _LARGEST_NUMBER = 2.0**-126, 2.0**127
 
 
-def validate_sizes(settings: Settings) -> Iterator[str]:
+def validate_sizes(settings: Settings) -> Iterator[Fault]:
     sound = {}
     for field, limit in LIMITS.items():
         if (size := settings.values.get(field)) is None:
             continue
         if size <= 0:
-            yield f"{settings.show(field)} is not positive"
+            yield settings.fault(f"{{{field}}} is not positive")
         elif size > limit:
-            yield f"{settings.show(field)} is over the limit of {limit}"
+            yield settings.fault(f"{{{field}}} is over the limit of {limit}")
         else:
             sound[field] = size
 
     for fields, limit in PRODUCT_LIMITS.items():
         if sound.keys() >= set(fields) and math.prod(sound[field] for field in fields) > limit:
-            yield f"{' x '.join(map(settings.show, fields))} is over the limit of {limit}"
+            product = " x ".join(f"{{{field}}}" for field in fields)
+            yield settings.fault(f"{product} is over the limit of {limit}")
 
     for field in ("rms_norm_epsilon", "rope_theta"):
         number = settings.values.get(field)
         if number is not None and not _SMALLEST_NUMBER <= number <= _LARGEST_NUMBER:
-            yield f"{settings.show(field)} is not a finite, positive float32 number"
+            yield settings.fault(f"{{{field}}} is not a finite, positive float32 number")

@@ -18,14 +18,11 @@ from lowering.ops.model.linear import LINEAR
 from lowering.quantizer.outliers import Channels, find_outliers
 from lowering.weights.lazy import FLOAT32, Weight, WeightTensor
 
-OUTLIER_COLUMNS = ".outliers"
-"""What follows a matrix's name in the name of its separate columns."""
-
 
 def separate_outliers(graph: ir.Graph, matrices: list[ir.Value]) -> None:
     """The matrices are those that will be stored as codes. They still hold the source's weights."""
     for matrix, channels in find_outliers(graph, matrices).items():
-        weight, name = weight_of(matrix), f"{matrix.name}{OUTLIER_COLUMNS}"
+        weight, name = weight_of(matrix), f"{matrix.name}.outliers"
         mask = np.ones(weight.shape[1], FLOAT32)
         mask[channels] = 0
         others = add_initializer(graph, f"{name}.others", ir.Tensor(mask))

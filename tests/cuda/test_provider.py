@@ -118,7 +118,7 @@ def test_a_step_stays_on_one_stream_and_moves_only_its_inputs_and_logits(folder)
     assert stream != "0"
     assert not [entry for entry in entries if entry[0] in ("allocate", "free", "error")]
     copied = sorted(int(entry[2]) for entry in entries if entry[0] == "copy")
-    assert copied == sorted([8, 8, 8 * 42, 4 * session.spec.vocabulary_size])
+    assert copied == sorted([8, 8, 8 * 42, 4 * session.interface.vocabulary_size])
 
 
 @on_the_dry_gpu

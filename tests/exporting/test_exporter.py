@@ -90,7 +90,7 @@ def test_loops_and_a_tied_head_share_one_copy_of_each_weight(exported):
     spec = dataclasses.replace(LOOPED, tied_embeddings=True, loop_count=3)
     graph = onnx.load(exported(spec) / "model.onnx", load_external_data=False).graph
     weights = [tensor.name for tensor in graph.initializer if "." in tensor.name]
-    assert sorted(weights) == sorted(spec.weight_shapes())
+    assert sorted(weights) == sorted(spec.decoder().weight_shapes())
 
 
 @pytest.mark.parametrize("precision", ["keep", "int4"])

@@ -19,7 +19,7 @@ BIAS = RANDOM.standard_normal(4, np.float32)
 
 
 def differentiated(logits, weights):
-    g = GraphWriter("small", {})
+    g = GraphWriter("small")
     x = add_input(g.graph, "x", Type(ir.DataType.FLOAT, ("batch", "tokens", 4)))
     model = g.finish(g(CROSS_ENTROPY, logits(g, x), g.input("targets", "batch", "tokens")))
     differentiate(model, weights)

@@ -81,7 +81,7 @@ def test_separate_columns_leave_the_cache_in_float16():
 
 
 def true_logits(spec, weights):
-    reference, inputs = Reference(spec, weights), {}
+    reference, inputs = Reference(spec.decoder(), weights), {}
     x = reference.embed(IDS)
     for loop in range(spec.loop_count):
         for block in range(spec.block_count):

@@ -55,7 +55,7 @@ def test_int4_is_within_two_percent_of_q4_0(width, heads, hidden, vocabulary, ti
         tied_embeddings=tied,
         block_count=4,
     )
-    chosen, shapes = layouts(lowering.build(spec), 4), spec.weight_shapes()
+    chosen, shapes = layouts(lowering.build(spec), 4), spec.decoder().weight_shapes()
     counts = {name: math.prod(shapes[name]) for name in chosen}
     ours = sum(counts[name] * layout.span_bytes / layout.span for name, layout in chosen.items())
     theirs = (4.5 * sum(counts.values()) + (head_bits - 4.5) * vocabulary * width) / 8

@@ -160,7 +160,7 @@ def test_published_models_that_we_lack_are_refused_with_their_reasons(name, reas
 def test_every_other_published_config_is_accepted():
     paths = set(PUBLISHED.glob("*.json")) - {PUBLISHED / f"refuse-{name}.json" for name in REASONS}
     specs = {path.stem: spec_of(path) for path in paths}
-    assert len(specs["iquest-loop-40b"].weight_shapes()) == 883
+    assert len(specs["iquest-loop-40b"].decoder().weight_shapes()) == 883
     mistral, params = specs["mistral-7b-v0.1"], specs["mistral-7b-v0.1.params"]
-    assert params.weight_shapes() == mistral.weight_shapes()
-    assert (params.rope_theta, params.window(0, 0)) == (mistral.rope_theta, 4096)
+    assert params.decoder().weight_shapes() == mistral.decoder().weight_shapes()
+    assert (params.rope_theta, params.decoder().windows()[0]) == (mistral.rope_theta, 4096)

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import lowering
 from lowering.readers import read
-from lowering.readers.hugging_face import HUGGING_FACE
+from lowering.readers.families import llama
 from lowering.tools.commands.check import check
 from lowering.tools.verify.verification import verify
 
@@ -100,7 +100,7 @@ def test_an_adapter_gives_pefts_logits(tmp_path, case):
     expected = logits_of(train(tmp_path, *CASES[case]))
     session = exported(tmp_path / "adapter", tmp_path)
     assert largest_error(session, expected) < 1e-3
-    assert session.spec.tied_embeddings == (case in STILL_TIED)
+    assert session.engine.manifest.spec["tied_embeddings"] == (case in STILL_TIED)
     unadapted = logits_of(
         AutoModelForCausalLM.from_pretrained(tmp_path / "base").requires_grad_(False)
     )
@@ -113,7 +113,7 @@ def test_sixteen_bit_weights_keep_their_type_and_round_as_in_pefts_merge(tmp_pat
     merged = train(tmp_path, *CASES[case], dtype).merge_and_unload().state_dict()
     for name, values in arrays(tmp_path / "adapter").items():
         assert f"torch.{values.dtype}" == str(dtype)
-        expected = merged[HUGGING_FACE.stored_name(name)].float()
+        expected = merged[llama.HUGGING_FACE.tensors.stored_name(name)].float()
         np.testing.assert_array_equal(values.astype(np.float32), expected, name)
 
 

@@ -70,7 +70,7 @@ def test_of_two_configs_the_one_with_weights_is_read(consolidated, config_file):
 )
 def test_a_list_of_windows_repeats_over_the_blocks(config_file, window, windows):
     spec = spec_of(config_file(PARAMS, n_layers=4, sliding_window=window))
-    assert [spec.window(0, block) for block in range(4)] == windows
+    assert spec.decoder().windows() == windows
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tokenizers.models import BPE
 from transformers import AutoModelForCausalLM
 
 from lowering.readers import read
+from lowering.readers.native import spec_document
 
 
 def test_a_folder_of_links_with_an_awkward_name_exports_as_real_files(checkpoint):
@@ -34,7 +35,7 @@ def test_a_config_saved_on_windows_exports(checkpoint, encoding):
     folder = checkpoint()
     plain = spec_of(folder)
     (folder / "config.json").write_text(json.dumps(CONFIG, indent=2), encoding, newline="\r\n")
-    assert exported(folder, folder).spec == plain
+    assert exported(folder, folder).engine.manifest.spec == spec_document(plain)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from lowering.errors import LoweringError
+from lowering.errors import Fault, LoweringError
 from lowering.model.spec import Spec
 from lowering.passes.checks.validate_sizes import LIMITS
 from lowering.readers.source import Config, Tensors
@@ -37,7 +37,7 @@ def test_all_faults_are_reported_at_once_in_the_users_names():
     del values["block_count"]
     names = {"query_head_count": "heads", "key_value_head_count": "groups", "block_count": "depth"}
     with pytest.raises(LoweringError) as refused:
-        validated_spec(Config("my.json", values, names, faults=("the reader objects",)))
+        validated_spec(Config("my.json", values, names, faults=(Fault("the reader objects"),)))
     assert sorted(str(refused.value).splitlines()) == [
         "my.json: depth is missing",
         "my.json: heads (4) is not a multiple of groups (3)",
@@ -143,7 +143,7 @@ def test_random_junk_is_refused_or_makes_a_usable_spec():
     for _ in range(2000):
         changes = {field.name: draw.choice(junk) for field in draw.sample(fields(Spec), 2)}
         if not faults(**changes):
-            shapes = validated_spec(Config("", SIZES | changes)).weight_shapes()
+            shapes = validated_spec(Config("", SIZES | changes)).decoder().weight_shapes()
             assert all(type(n) is int and n > 0 for shape in shapes.values() for n in shape)
 
 
@@ -157,7 +157,7 @@ def stored(arrays):
 
 
 def ones(dtype=FLOAT32):
-    return {name: np.ones(shape, dtype) for name, shape in SPEC.weight_shapes().items()}
+    return {name: np.ones(shape, dtype) for name, shape in SPEC.decoder().weight_shapes().items()}
 
 
 def test_tensors_are_accounted_for_in_both_directions():

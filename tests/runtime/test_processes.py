@@ -12,7 +12,8 @@ FORKING = """
 import os, shutil, sys, numpy as np, lowering
 folder, threads = sys.argv[1], int(sys.argv[2])
 session = lowering.Session(folder, threads=threads)
-trainer = lowering.Trainer(session.spec, random_weights=0, threads=threads)
+spec = lowering.Spec(**session.engine.manifest.spec)
+trainer = lowering.Trainer(spec, random_weights=0, threads=threads)
 sequence, wanted = session.sequence(), session.logits([range(60)])[0]
 sequence.feed(range(40))
 loss = trainer.gradients([[1, 2]], [[2, 3]])[0]

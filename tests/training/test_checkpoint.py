@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 import lowering
 from lowering import LoweringError, Trainer
-from lowering.readers.loading import open_source
+from lowering.readers.loading import open_source, stored_spec
 from lowering.storage.manifest import read_manifest
 from lowering.training import checkpoint
 
@@ -49,7 +49,7 @@ def test_the_export_of_a_saved_checkpoint_is_the_trained_model(trainer, tmp_path
     assert loss == pytest.approx(trainer.gradients(ids, targets)[0], rel=1e-5)
     assert loss < before - 0.5
 
-    assert read_manifest(out).spec == trainer.spec
+    assert stored_spec(out, read_manifest(out)) == trainer.spec
     assert read_manifest(out).end_tokens == (9,)
     assert (out / "chat_template.jinja").read_text() == TEMPLATE
     assert (out / "tokenizer.json").is_file()
@@ -64,7 +64,7 @@ def test_a_tied_model_with_windows_is_saved_in_an_empty_folder(trainer, tmp_path
     Trainer(spec, random_weights=0).save(tmp_path)
     source, saved_spec = open_source(tmp_path)
     assert saved_spec == spec
-    assert source.tensors(spec).stored.keys() == spec.weight_shapes().keys()
+    assert source.tensors(spec).stored.keys() == spec.decoder().weight_shapes().keys()
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 

@@ -136,7 +136,7 @@ def test_only_the_tensors_that_match_are_trained(tmp_path):
 
 def test_the_graph_is_standard_onnx_and_does_no_work_for_frozen_weights():
     spec = replace(SPEC, loop_count=2, loop_window=3)
-    weights = random_weights(spec, 0, np.dtype(np.float32))
+    weights = random_weights(spec.decoder(), 0, np.dtype(np.float32))
 
     def products(trained):
         model = training_graph(spec, weights, trained)

@@ -9,10 +9,11 @@ import numpy as np
 import tokenizers
 
 from lowering.errors import LoweringError
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
+from lowering.readers.families import llama
 from lowering.readers.gguf.config import KEYS
 from lowering.readers.gguf.pre_tokenizers import RULES
-from lowering.readers.gguf.tensors import is_rotated, stored_name
+from lowering.readers.gguf.tensors import is_rotated
 from lowering.readers.loading import open_source, source_weights
 from lowering.weights.lazy import BFLOAT16
 
@@ -29,7 +30,7 @@ def write_gguf(checkpoint_folder: Path, out: Path) -> None:
     _add_config(writer, replace(spec, head_width=spec.width_per_head))
     _add_tokenizer(writer, checkpoint_folder, spec.vocabulary_size)
     for name, weight in source_weights(source, spec).items():
-        name, values = stored_name(name), weight.whole()
+        name, values = llama.GGUF.tensors.stored_name(name), weight.whole()
         if is_rotated(name):
             halves = values.reshape(len(values) // spec.width_per_head, 2, -1, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
@@ -54,7 +55,7 @@ def quantize_gguf(source: Path, out: Path, kind: str) -> None:
         raise LoweringError(f"{source}: llama.cpp could not quantize it to {kind}")
 
 
-def _add_config(writer: gguf.GGUFWriter, spec: Spec) -> None:
+def _add_config(writer: gguf.GGUFWriter, spec: BaseSpec) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     for field, key in KEYS.items():
         value = getattr(spec, field)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import lowering
 from lowering import ops
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
 from lowering.ops.catalog import record_of
 from lowering.ops.model.attention import ATTENTION
 from lowering.ops.standard import attributes_of, type_of
@@ -29,7 +29,7 @@ def measure_rates(work: Path, threads: int) -> Rates:
     return rates
 
 
-def prompt_limit(spec: Spec, tokens: int, precision: str, rates: Rates) -> float:
+def prompt_limit(spec: BaseSpec, tokens: int, precision: str, rates: Rates) -> float:
     """Tokens a second, on the positions that trimming leaves, with attention at the 16-bit rate."""
     visits = defaultdict(list)
     for node in lowering.build(spec).graph:
@@ -37,7 +37,9 @@ def prompt_limit(spec: Spec, tokens: int, precision: str, rates: Rates) -> float
             cost = op.cost(*map(type_of, node.inputs), **attributes_of(node))
             visits[tuple(node.metadata_props.values())].append((op, cost))
     seconds, positions = 0.0, 1
-    for costs, window in reversed(list(zip(visits.values(), spec.windows(), strict=True))):
+    for costs, window in reversed(
+        list(zip(visits.values(), spec.decoder().windows(), strict=True))
+    ):
         products = total(cost for op, cost in costs if op.matrices).fixed
         attention = total(cost for op, cost in costs if op is ATTENTION)
         attending = attention.fixed + attention.per_context_token * (tokens - positions / 2)
@@ -46,16 +48,17 @@ def prompt_limit(spec: Spec, tokens: int, precision: str, rates: Rates) -> float
     return tokens / seconds
 
 
-def cache_bytes(spec: Spec, tokens: int) -> int:
-    slots = sum(min(window or tokens, tokens) for window in spec.windows())
-    return slots * spec.slot_bytes(_FLOAT16_BYTES)
+def cache_bytes(spec: BaseSpec, tokens: int) -> int:
+    caches = spec.decoder().caches()
+    return _FLOAT16_BYTES * sum(min(c.window or tokens, tokens) * c.slot_values for c in caches)
 
 
-def decode_limit(spec: Spec, tokens: int, weight_bytes: int, rates: Rates) -> float:
+def decode_limit(spec: BaseSpec, tokens: int, weight_bytes: int, rates: Rates) -> float:
     """Each loop reads the blocks' weights and the first loop's cache. The model's head is tied."""
-    head = spec.vocabulary_size * spec.model_width / spec.parameter_count()
-    weights = weight_bytes * (head + (1 - head) * spec.loop_count)
-    first_loop = spec.block_count * tokens * spec.slot_bytes(_FLOAT16_BYTES)
+    decoder = spec.decoder()
+    head = spec.vocabulary_size * spec.model_width / decoder.parameter_count()
+    weights = weight_bytes * (head + (1 - head) * decoder.loop_count)
+    first_loop = spec.block_count * tokens * decoder.caches()[0].slot_values * _FLOAT16_BYTES
     return rates["read"] / (
-        weights + cache_bytes(spec, tokens) + (spec.loop_count - 1) * first_loop
+        weights + cache_bytes(spec, tokens) + (decoder.loop_count - 1) * first_loop
     )

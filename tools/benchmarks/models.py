@@ -81,10 +81,9 @@ class Models:
     def _make_looped(self, folder: Path) -> None:
         """The main model with random gates. Its text means nothing, but its cost is real."""
         source, dense = open_source(self.checkpoint(MAIN))
-        spec = dataclasses.replace(
-            dense, architecture="iquestloopcoder", loop_count=2, loop_window=64
-        )
-        weights = random_weights(spec, 0, BFLOAT16) | source_weights(source, dense)
+        loops = {"architecture": "iquestloopcoder", "loop_count": 2, "loop_window": 64}
+        spec = Spec(**vars(dense) | loops)
+        weights = random_weights(spec.decoder(), 0, BFLOAT16) | source_weights(source, dense)
         folder.mkdir(exist_ok=True)
         (folder / "spec.json").write_text(json.dumps(dataclasses.asdict(spec)))
         save_file({name: w.whole() for name, w in weights.items()}, folder / "model.safetensors")
@@ -99,10 +98,10 @@ class Models:
         """Two random blocks of the 40B model's width."""
         widths = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 2}
         self._copy_small(folder, widths | {"num_attention_heads": 40, "num_key_value_heads": 8})
-        spec: Spec = open_source(folder / "config.json")[1]
-        weights = random_weights(spec, 0, BFLOAT16)
+        spec = open_source(folder / "config.json")[1]
+        weights = random_weights(spec.decoder(), 0, BFLOAT16)
         save_file(
-            {HUGGING_FACE.stored_name(n): w.whole() for n, w in weights.items()},
+            {HUGGING_FACE.stored_name(spec, n): w.whole() for n, w in weights.items()},
             folder / "model.safetensors",
             {"format": "pt"},
         )

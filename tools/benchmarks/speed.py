@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowering.choices import Precision
+from lowering.readers.loading import stored_spec
 from lowering.storage.manifest import WEIGHTS_FILE, read_manifest
 from lowering.tools.benchmarks import limits
 from lowering.tools.benchmarks.engines import STEPS, THREADS, Run
@@ -71,7 +72,7 @@ def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
             # A long prompt takes minutes on a peer that is hopeless on a short one.
             runs = {name: run for name, run in runs.items() if not _outclassed(name, results, 0.5)}
             for name in (name for name in results if "lowering" in name):
-                spec = read_manifest(runs[name].path).spec
+                spec = stored_spec(runs[name].path, read_manifest(runs[name].path))
                 weights = (runs[name].path / WEIGHTS_FILE).stat().st_size
                 results[name] |= {
                     "prompt_limit": limits.prompt_limit(spec, prompt, precision, rates),

@@ -1,52 +1,65 @@
 """`lowering check`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from lowering.model.spec import Spec, is_matrix
-from lowering.targets.target import SPARE_SLOTS
 from lowering.tools.commands.options import Revision, Source, WindowPolicy
+
+if TYPE_CHECKING:
+    from lowering.model.decoder import Decoder
 
 
 def check(source: Source, window_policy: WindowPolicy = "exact", revision: Revision = None) -> None:
     """Validate a config or a checkpoint, and print its shape, size and cache cost."""
+    from rich.filesize import decimal
+
     from lowering.passes.caches.choose_cache_type import cache_type
     from lowering.readers.loading import open_source, source_weights
 
     opened, spec = open_source(source, window_policy, revision)
-    value_bytes = opened.config.weight_type.itemsize
+    decoder, value_bytes = spec.decoder(), opened.config.weight_type.itemsize
     if opened.tensors is None or opened.remote:
-        size, tensors = spec.parameter_count() * value_bytes, "not read"
+        size, tensors = decoder.parameter_count() * value_bytes, "not read"
     else:
         weights = source_weights(opened, spec)
         size, tensors = sum(weight.nbytes for weight in weights.values()), "all accounted for"
-        matrices = [weight for name, weight in weights.items() if is_matrix(name)]
-        value_bytes = int(cache_type(matrices, weights).itemsize)
-    for label, text in _summary(spec, size, tensors, value_bytes):
-        print(f"{label:<14}{text}")
+        by_role = ((one.role, weights[name]) for name, one in decoder.parameters.items())
+        value_bytes = int(cache_type(by_role).itemsize)
+    for heading, text in (
+        *_shape(decoder),
+        ("parameters", f"{decoder.parameter_count():,} ({decimal(size)})"),
+        ("tensors", f"{len(decoder.parameters)}, {tensors}"),
+        ("cache", _cache_cost(decoder, value_bytes)),
+    ):
+        print(f"{heading:<14}{text}")
 
 
-def _summary(spec: Spec, size: int, tensors: str, value_bytes: int) -> Iterator[tuple[str, str]]:
+def _shape(decoder: "Decoder") -> Iterator[tuple[str, str]]:
+    loops = f", run {decoder.loop_count} times" if decoder.loop_count > 1 else ""
+    yield "architecture", decoder.architecture
+    yield "blocks", f"{len(decoder.blocks)}{loops}"
+
+    facts = defaultdict(list)
+    for heading, text in dict.fromkeys(fact for part in decoder.parts() for fact in part.facts()):
+        facts[heading].append(text)
+    yield from ((heading, ", ".join(texts)) for heading, texts in facts.items())
+
+    yield "context", str(decoder.maximum_context)
+    windows = decoder.windows()
+    if windowed := [window for window in windows if window]:
+        yield "window", f"{windowed[0]}, in {len(windowed)} of {len(windows)} layers"
+
+
+def _cache_cost(decoder: "Decoder", value_bytes: int) -> str:
     from rich.filesize import decimal
 
-    windows = spec.windows()
-    windowed = [window for window in windows if window]
-    loops = f", run {spec.loop_count} times" if spec.loop_count > 1 else ""
-    yield "architecture", spec.architecture
-    yield "blocks", f"{spec.block_count}{loops}"
-    yield "width", f"{spec.model_width}, feed-forward {spec.feed_forward_width}"
-    heads = f"{spec.query_head_count} query and {spec.key_value_head_count} key/value"
-    yield "heads", f"{heads}, of width {spec.width_per_head}"
-    yield "vocabulary", f"{spec.vocabulary_size}{', tied' if spec.tied_embeddings else ''}"
-    yield "context", str(spec.maximum_context)
-    if windowed:
-        yield "window", f"{windowed[0]}, in {len(windowed)} of {len(windows)} layers"
-    yield "parameters", f"{spec.parameter_count():,} ({decimal(size)})"
-    yield "tensors", f"{len(spec.weight_shapes())}, {tensors}"
+    from lowering.targets.target import SPARE_SLOTS
 
-    slot = spec.slot_bytes(value_bytes)
-    per_token = slot * (len(windows) - len(windowed))
-    rings = slot * sum(window + SPARE_SLOTS for window in windowed)
-    parts = [f"{decimal(per_token)} a token"] * bool(per_token)
-    parts += [f"{decimal(rings)} for the windows"] * bool(rings)
-    full = decimal(per_token * spec.maximum_context + rings)
-    yield "cache", f"{' and '.join(parts)}; {full} at the full context"
+    slots = [(cache.slot_values * value_bytes, cache.window) for cache in decoder.caches()]
+    per_token = sum(slot for slot, window in slots if not window)
+    rings = sum(slot * (window + SPARE_SLOTS) for slot, window in slots if window)
+    costs = [f"{decimal(per_token)} a token"] * bool(per_token)
+    costs += [f"{decimal(rings)} for the windows"] * bool(rings)
+    full = decimal(per_token * decoder.maximum_context + rings)
+    return f"{' and '.join(costs)}; {full} at the full context"

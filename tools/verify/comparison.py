@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from lowering.model.decoder import Visit
 from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.arithmetic import FEWEST_FOR_MEDIAN, Errors, judge, measure
 from lowering.tools.verify.probe import Probe
@@ -23,11 +24,12 @@ class Comparison:
     """Call the methods in the order that they stand in, and `block` in the model's order."""
 
     decoded: Reference
-    """The source's Spec, on the export's weights."""
+    """The source's model, on the export's weights."""
     rounding: Rounding
     probe: Probe
     store: ActivationStore
     _latest: str = EMBEDDED
+    _first_inputs: dict[int, str] = field(default_factory=dict)
     _noises: list[NDArray[np.float64]] = field(default_factory=list)
     _magnifications: dict[str, list[NDArray[np.float64]]] = field(default_factory=dict)
     """For each matrix of the stage that is being judged, and each of its tokens."""
@@ -37,11 +39,15 @@ class Comparison:
         errors = measure(self.store.read(EMBEDDED), exact, rounded)
         return self._judge("the embedding", None, errors)
 
-    def block(self, place: Place) -> tuple[Check, Edge | None]:
-        x, actual = self.store.read(self._latest), self.store.read(place.output)
-        first_input = self.store.read(Place(0, place.block - 1).output if place.block else EMBEDDED)
+    def block(self, visit: Visit) -> tuple[Check, Edge | None]:
+        place = Place(visit.loop, visit.block)
+        given, actual = self.store.read(self._latest), self.store.read(place.output)
+        first_input = self.store.read(self._first_inputs.setdefault(visit.block, self._latest))
         self._latest = place.output
-        exact, rounded = (twin.block(x, *place, first_input) for twin in self._twins())
+        x = self.decoded.enter(given, visit)
+        exact, rounded = (
+            twin.block(twin.enter(given, visit), *place, first_input) for twin in self._twins()
+        )
         check = self._judge(str(place), place, measure(actual, exact, rounded, before=x))
         return check, check_edge(self.decoded, place, x, first_input, exact, actual)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lowering.errors import LoweringError
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
 from lowering.runtime.token_ids import padded
 from lowering.text.files import read_text
 from lowering.text.tokenizer import load_tokenizer
@@ -48,9 +48,9 @@ def tokens_past(window: int) -> int:
     return max(64, window // 4)
 
 
-def choose_probe(folder: Path, spec: Spec, text: Path | None, tokens: int | None) -> Probe:
+def choose_probe(folder: Path, spec: BaseSpec, text: Path | None, tokens: int | None) -> Probe:
     """Unless `tokens` says otherwise, the prompt passes the longest window."""
-    context, window = spec.maximum_context, max(window or 0 for window in spec.windows())
+    context, window = spec.maximum_context, max(window or 0 for window in spec.decoder().windows())
     if context < 2:
         raise LoweringError(f"a context of {context} token is too short to verify")
     if tokens is not None and not 2 <= tokens <= context:

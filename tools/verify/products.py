@@ -5,13 +5,12 @@ product still be lost. A loud channel multiplies its column's error, and coarsen
 Sizes here treat a matrix's columns as orthogonal, so they cost no second product.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.model.spec import is_matrix
 from lowering.tools.verify.arithmetic import lengths
 from lowering.tools.verify.report import Check, Place
 from lowering.tools.verify.rounding import Floats, Rounding
@@ -60,12 +59,12 @@ class Product:
 
 
 def quantized_products(
-    source: Mapping[str, Weight], stored: Mapping[str, Stored]
+    matrices: Iterable[str], source: Mapping[str, Weight], stored: Mapping[str, Stored]
 ) -> dict[str, Product]:
     """One for each matrix, if any is quantized."""
     if not any(held.code_bits for held in stored.values()):
         return {}
-    return {name: _product(name, source, stored[name]) for name in filter(is_matrix, source)}
+    return {name: _product(name, source, stored[name]) for name in matrices}
 
 
 def judge_magnification(matrix: str, place: Place | None, tokens: NDArray[np.float64]) -> Check:

@@ -1,4 +1,4 @@
-"""A decoder in plain NumPy, with no cache. It shares no code with the builder or the passes.
+"""A decoder in plain NumPy, with no cache. It reads the parts' settings, and builds no node.
 
 Activations are [tokens, width]. A matrix is read a few rows at a time, and never kept.
 """
@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowering.model.spec import Spec
+from lowering.model.decoder import Decoder, Visit
+from lowering.model.part import Rope
+from lowering.model.parts.attention import Attention
+from lowering.model.parts.block import Block
+from lowering.model.parts.ends import Embedding, Head
+from lowering.model.parts.feed_forward import GatedFeedForward
+from lowering.model.parts.gated_loop_attention import GatedLoopAttention
+from lowering.model.parts.norm import Norm
+from lowering.model.parts.projection import Projection
 from lowering.tools.verify.products import Product
 from lowering.tools.verify.rotary import speeds_and_amplitude
 from lowering.tools.verify.rounding import Floats, Rounding
@@ -18,6 +26,7 @@ from lowering.weights.lazy import Weight
 _PIECE_ELEMENTS = 1 << 22
 _TOKENS_AT_ONCE = 512
 _EXACT = Rounding()
+_KNOWN = {Embedding, Block, Attention, GatedLoopAttention, GatedFeedForward, Head, Norm, Projection}
 
 
 def runs(count: int, longest: int) -> Iterator[slice]:
@@ -40,9 +49,14 @@ class Heads(NamedTuple):
     value: Floats
 
 
+def unknown_parts(decoder: Decoder) -> list[str]:
+    """Name the kinds of part in a model that the reference cannot compute."""
+    return sorted({type(part).__name__ for part in decoder.parts() if type(part) not in _KNOWN})
+
+
 @dataclass(frozen=True)
 class Reference:
-    spec: Spec
+    decoder: Decoder
     weights: Mapping[str, Weight]
     rounding: Rounding = _EXACT
     products: Mapping[str, Product] = field(default_factory=dict)
@@ -53,44 +67,58 @@ class Reference:
     def embed(self, ids: list[int]) -> Floats:
         table = self.weights["token_embedding.weight"]
         rows = {token: table.rows(token, token + 1)[0] for token in sorted(set(ids))}
-        return self._round(np.array([rows[token] for token in ids], np.float32))
+        x = self._round(np.array([rows[token] for token in ids], np.float32))
+        return self._times(x, self.decoder.embedding.multiplier)
+
+    def enter(self, x: Floats, visit: Visit) -> Floats:
+        """Apply what the schedule puts between the previous block and this one."""
+        if visit.before is None:
+            return x
+        assert isinstance(visit.before, Norm)
+        return self._norm(self._round(x), visit.before)
 
     def block(self, x: Floats, loop: int, block: int, first_input: Floats) -> Floats:
-        """`first_input` is what this block was given in the first loop."""
-        heads = self.heads(x, block)
-        first = self.heads(first_input, block) if loop else None
+        """Compute a block. `first_input` is what it was given in the first loop."""
+        heads, first = self.heads(x, block), self.first_heads(first_input, loop, block)
         return self.finish(x, self.mix(heads, first, block, self.window(loop, block)), block)
 
     def logits(self, x: Floats) -> Floats:
-        head = "token_embedding" if self.spec.tied_embeddings else "language_model_head"
-        return self._project(self._norm(x, "final_norm"), head)
+        head = self.decoder.head
+        matrix = "token_embedding" if head.tied else "language_model_head"
+        return self._times(self._project(self._norm(x, head.norm), matrix), head.multiplier)
+
+    def is_gated(self, block: int) -> bool:
+        """Whether the block's later loops also attend to its first."""
+        return isinstance(self._attention(block), GatedLoopAttention)
 
     def window(self, loop: int, block: int) -> int | None:
-        spec = self.spec
-        if loop:
-            return spec.loop_window
-        slides = spec.windowed_blocks is None or block in spec.windowed_blocks
-        return spec.sliding_window if slides else None
+        attention = self._attention(block)
+        if loop and isinstance(attention, GatedLoopAttention):
+            return attention.loop_window
+        return attention.window
 
     def heads(self, x: Floats, block: int) -> Heads:
-        name = f"blocks.{block}.attention"
-        x = self._norm(self._round(x), f"{name}_norm")
+        attention, prefix = self._attention(block), f"blocks.{block}."
+        x = self._norm(self._round(x), self.decoder.blocks[block].attention_norm, prefix)
         query, key, value = (
-            self._project(x, f"{name}.{part}").reshape(len(x), -1, self.spec.width_per_head)
-            for part in Heads._fields
+            self._project(x, f"{prefix}attention.{name}").reshape(len(x), -1, attention.head_width)
+            for name in Heads._fields
         )
-        if self.spec.query_key_norm:
-            query, key = (
-                self._norm(query, f"{name}.query_norm"),
-                self._norm(key, f"{name}.key_norm"),
-            )
-        cached = self.rounding.cached
-        return Heads(self._rotate(query), cached(self._rotate(key)), cached(value))
+        if norms := attention.head_norms():
+            query, key = self._norm(query, norms[0], prefix), self._norm(key, norms[1], prefix)
+        if attention.scale is not None:
+            query = self._times(query, attention.scale / attention.head_width**-0.5)
+        query, key = self._rotate(query, attention.rope), self._rotate(key, attention.rope)
+        return Heads(query, self.rounding.cached(key), self.rounding.cached(value))
+
+    def first_heads(self, first_input: Floats, loop: int, block: int) -> Heads | None:
+        """Give the first loop's heads, if this loop attends to them."""
+        return self.heads(first_input, block) if loop and self.is_gated(block) else None
 
     def mix(
         self, heads: Heads, first: Heads | None, block: int, window: int | None, start: int = 0
     ) -> Floats:
-        """Attention for the tokens from `start`. A later loop also attends to the `first`."""
+        """Attend for the tokens from `start`. A gated later loop also attends to the `first`."""
         query = heads.query[start:]
         mixed = self._attend(query, heads, window)
         if first is not None:
@@ -102,15 +130,24 @@ class Reference:
         return self._round(mixed).reshape(len(query), -1)
 
     def finish(self, x: Floats, mixed: Floats, block: int) -> Floats:
-        """The rest of a block, where each token stands alone."""
-        name = f"blocks.{block}.feed_forward"
-        x = self._round(self._round(x) + self._project(mixed, f"blocks.{block}.attention.output"))
+        """Compute the rest of a block, where each token stands alone."""
+        parts, prefix = self.decoder.blocks[block], f"blocks.{block}."
+
+        def branch(x: Floats, matrix: str) -> Floats:
+            return self._times(self._project(x, prefix + matrix), parts.residual_multiplier)
+
+        x = self._round(self._round(x) + branch(mixed, "attention.output"))
         for run in runs(len(x), _TOKENS_AT_ONCE):
-            normed = self._norm(x[run], f"{name}_norm")
-            gate, up = self._project(normed, f"{name}.gate"), self._project(normed, f"{name}.up")
+            normed = self._norm(x[run], parts.feed_forward_norm, prefix)
+            gate, up = (self._project(normed, f"{prefix}feed_forward.{n}") for n in ("gate", "up"))
             opened = self._round(gate * self._round(_sigmoid(gate)))
-            x[run] += self._project(self._round(opened * up), f"{name}.down")
+            x[run] += branch(self._round(opened * up), "feed_forward.down")
         return self._round(x)
+
+    def _attention(self, block: int) -> Attention:
+        attention = self.decoder.blocks[block].attention
+        assert isinstance(attention, Attention)
+        return attention
 
     def _attend(self, query: Floats, heads: Heads, window: int | None) -> Floats:
         """The queries are the last tokens. Each sees itself and the `window` - 1 before it."""
@@ -130,8 +167,8 @@ class Reference:
                 attended[run, head] = weighted / shares.sum(axis=1)[:, None]
         return attended
 
-    def _rotate(self, x: Floats) -> Floats:
-        speeds, amplitude = speeds_and_amplitude(self.spec)
+    def _rotate(self, x: Floats, rope: Rope) -> Floats:
+        speeds, amplitude = speeds_and_amplitude(rope)
         angles = self.rounding.angles(len(x), speeds)[:, None]
         waves = ((amplitude * wave(angles)).astype(np.float32) for wave in (np.cos, np.sin))
         cos, sin = (np.tile(self._round(wave), 2) for wave in waves)
@@ -139,10 +176,10 @@ class Reference:
         turned = np.concatenate([-imaginary, real], axis=2)
         return self._round(self._round(x * cos) + self._round(turned * sin))
 
-    def _norm(self, x: Floats, name: str) -> Floats:
+    def _norm(self, x: Floats, norm: Norm, prefix: str = "") -> Floats:
         mean_square = np.square(x).mean(axis=-1, keepdims=True)
-        normed: Floats = x / np.sqrt(mean_square + self.spec.rms_norm_epsilon)
-        return self._round(self._round(normed) * self._small(f"{name}.scale"))
+        normed: Floats = x / np.sqrt(mean_square + norm.epsilon)
+        return self._round(self._round(normed) * self._small(f"{prefix}{norm.name}.scale"))
 
     def _project(self, x: Floats, name: str) -> Floats:
         self.watch(f"{name}.weight", x)
@@ -154,6 +191,11 @@ class Reference:
         for run, rows in read_rows(matrix):
             y[:, run] = self._round(x @ rows.T)
         return self._round(y + self._small(f"{name}.bias")) if f"{name}.bias" in self.weights else y
+
+    def _times(self, x: Floats, factor: float) -> Floats:
+        if factor == 1:
+            return x
+        return self._round(x * self._round(np.array([factor], np.float32)))
 
     def _small(self, name: str) -> Floats:
         weight = self.weights[name]

@@ -6,15 +6,15 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.model.spec import Spec
+from lowering.model.part import Rope
 from lowering.rope import LinearScaling, Llama3Scaling, PerPairScaling, YarnScaling
 
 
-def speeds_and_amplitude(spec: Spec) -> tuple[NDArray[np.float64], float]:
+def speeds_and_amplitude(rope: Rope) -> tuple[NDArray[np.float64], float]:
     """Radians per position for each pair, and the length of the vector that turns."""
-    pairs = np.arange(spec.width_per_head // 2)
-    speeds = np.float_power(spec.rope_theta, -pairs / len(pairs))
-    match scaling := spec.rope_scaling:
+    pairs = np.arange(rope.head_width // 2)
+    speeds = np.float_power(rope.theta, -pairs / len(pairs))
+    match scaling := rope.scaling:
         case None:
             return speeds, 1.0
         case LinearScaling():
@@ -26,7 +26,7 @@ def speeds_and_amplitude(spec: Spec) -> tuple[NDArray[np.float64], float]:
             ramp = scaling.low_frequency_factor, scaling.high_frequency_factor
             return speeds * np.interp(turns, ramp, (1 / scaling.factor, 1)), 1.0
         case YarnScaling():
-            ramp = _yarn_ramp(scaling, len(pairs), spec.rope_theta)
+            ramp = _yarn_ramp(scaling, len(pairs), rope.theta)
             return speeds * np.interp(pairs, ramp, (1, 1 / scaling.factor)), _yarn_length(scaling)
     assert_never(scaling)
 

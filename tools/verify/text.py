@@ -46,7 +46,7 @@ def compare_text(folder: Path, manifest: Manifest, source: TextFiles) -> list[Fi
             (true / name).write_bytes(content)
         ours, theirs = (load_tokenizer(f) if has_tokenizer(f) else None for f in (folder, true))
         return [
-            *_tokenizers(ours, theirs, manifest.spec.vocabulary_size),
+            *_tokenizers(ours, theirs, manifest.interface.vocabulary_size),
             *_templates(load_chat_template(folder), load_chat_template(true)),
             *_end_tokens(set(manifest.end_tokens), source, theirs),
             *_sampling(folder, true),

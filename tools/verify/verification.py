@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,10 @@ from threadpoolctl import threadpool_limits
 
 from lowering.errors import refuse
 from lowering.machine import thread_count
-from lowering.model.spec import Spec, is_matrix
+from lowering.model.decoder import Decoder
+from lowering.model.spec import BaseSpec
 from lowering.paths import user_path
-from lowering.readers.loading import open_source, source_weights
+from lowering.readers.loading import open_source, source_weights, stored_spec
 from lowering.storage.integrity import missing_files
 from lowering.storage.manifest import MODEL_FILE, Manifest, read_manifest
 from lowering.text.files import reading
@@ -26,7 +26,7 @@ from lowering.tools.verify.files import changed_side_files, damaged_model_files
 from lowering.tools.verify.probe import Probe, choose_probe
 from lowering.tools.verify.products import quantized_products
 from lowering.tools.verify.quality import measure_quality
-from lowering.tools.verify.reference import Reference, runs
+from lowering.tools.verify.reference import Reference, runs, unknown_parts
 from lowering.tools.verify.report import Check, Coverage, Fault, Place, Report, Window
 from lowering.tools.verify.rounding import Floats, Rounding
 from lowering.tools.verify.stored import Stored, stored_weights
@@ -42,7 +42,7 @@ Progress = Callable[[str], None]
 @np.errstate(all="ignore")
 def verify(
     folder: str | os.PathLike[str],
-    source: str | os.PathLike[str] | Spec,
+    source: str | os.PathLike[str] | BaseSpec,
     *,
     text: Path | None = None,
     tokens: int | None = None,
@@ -57,20 +57,24 @@ def verify(
     manifest = read_manifest(folder)
     refuse(folder, missing_files(folder, manifest))
     opened, spec = open_source(source, revision=revision)
+    claimed, decoder = stored_spec(folder, manifest), spec.decoder()
+    unknown = unknown_parts(decoder)
+    refuse(opened.config.origin, (f"verify has no reference for the part {n}" for n in unknown))
     weights = source_weights(opened, spec, random_weights)
     with reading(folder / MODEL_FILE):
         model = ir.load(folder / MODEL_FILE)
     progress("Checking the files")
     damaged = list(damaged_model_files(folder, manifest, model.graph))
     findings = [
-        *manifest_notes(manifest, spec, weights),
+        *manifest_notes(manifest, claimed, spec, weights),
+        *manifest_faults(manifest, claimed, decoder),
         *changed_side_files(folder, manifest),
         *compare_text(folder, manifest, opened.text()),
     ]
     probe = choose_probe(folder, spec, text and user_path(text), tokens)
     try:
         report = _check_numbers(
-            folder, manifest, model, spec, weights, probe, provider, threads, progress
+            folder, manifest, model, decoder, weights, probe, provider, threads, progress
         )
     except Exception:
         # In damaged files, numbers only show where the damage is, and they can fail in any way.
@@ -92,7 +96,7 @@ def _check_numbers(
     folder: Path,
     manifest: Manifest,
     model: ir.Model,
-    spec: Spec,
+    decoder: Decoder,
     weights: Mapping[str, Weight],
     probe: Probe,
     provider: str | None,
@@ -100,28 +104,31 @@ def _check_numbers(
     progress: Progress,
 ) -> Report:
     with reading(folder / MODEL_FILE):
-        stored = stored_weights(folder, model.graph, spec.weight_shapes())
-    if faults := list(shape_faults(weights, stored)):
+        stored = stored_weights(folder, model.graph, decoder.weight_shapes())
+    if faults := list(shape_faults(decoder.parameters, stored)):
         return Report(faults=faults)
 
+    places = [Place(visit.loop, visit.block) for visit in decoder.visits()]
+    matrices = [name for name, one in decoder.parameters.items() if one.role.is_matrix]
     with ActivationStore() as store, threadpool_limits(thread_count(threads)):
         progress("Running the export")
-        greedy = run_export(folder, provider, threads, model, _places(spec), probe, store)
+        greedy = run_export(folder, provider, threads, model, places, probe, store)
         weight_checks = []
-        for name, weight in weights.items():
+        for name, one in decoder.parameters.items():
             progress(f"Checking {name}")
-            weight_checks.append(check_weight(name, weight, stored[name], manifest.precision))
-        faults = [*_faults(weight_checks), *manifest_faults(manifest, spec)]
+            weight_checks.append(check_weight(one, weights[name], stored[name], manifest.precision))
+        faults = _faults(weight_checks)
         if isinstance(greedy, Fault):
             return Report(faults=[*faults, greedy], weights=weight_checks)
 
         ids = probe.prompt + greedy[:-1]
         held_weights = {name: held.weight for name, held in stored.items()}
-        decoded = Reference(spec, held_weights, products=quantized_products(weights, stored))
-        rounding = _rounding(model.graph, stored, manifest.interface.provider)
+        products = quantized_products(matrices, weights, stored)
+        decoded = Reference(decoder, held_weights, products=products)
+        rounding = _rounding(model.graph, stored, matrices, manifest.interface.provider)
         comparison = Comparison(decoded, rounding, probe, store)
         arithmetic, coverage = _check_arithmetic(comparison, ids, progress)
-        logits = _paired_logits(Reference(spec, weights), ids, store, progress)
+        logits = _paired_logits(Reference(decoder, weights), ids, store, progress)
         return Report(
             faults=faults + _faults(arithmetic),
             weights=weight_checks,
@@ -131,28 +138,25 @@ def _check_numbers(
         )
 
 
-def _places(spec: Spec) -> list[Place]:
-    return list(starmap(Place, product(range(spec.loop_count), range(spec.block_count))))
-
-
 def _faults(checks: Iterable[Check]) -> list[Fault]:
     return [fault for check in checks for fault in check.faults()]
 
 
-def _rounding(graph: ir.Graph, stored: Mapping[str, Stored], provider: str) -> Rounding:
+def _rounding(
+    graph: ir.Graph, stored: Mapping[str, Stored], matrices: list[str], provider: str
+) -> Rounding:
     """Products round as coarsely as the narrowest matrix lets them."""
     bits = min(
         8 if held.code_bits else 12 if held.weight.dtype.itemsize == 2 else 19
         for held in stored.values()
     )
     half = any(value.dtype == ir.DataType.FLOAT16 for value in graph.inputs)
-    activations = _activation_type(stored) if provider == "cuda" else FLOAT32
+    activations = _activation_type([stored[n] for n in matrices]) if provider == "cuda" else FLOAT32
     return Rounding(bits, np.float16 if half else np.float32, activations)
 
 
-def _activation_type(stored: Mapping[str, Stored]) -> np.dtype[Any]:
+def _activation_type(matrices: list[Stored]) -> np.dtype[Any]:
     """By the weights, so that a graph which computes in too few bits cannot excuse itself."""
-    matrices = [held for name, held in stored.items() if is_matrix(name)]
     if any(held.code_bits for held in matrices):
         return FLOAT16
     dtype, *others = {held.weight.dtype for held in matrices}
@@ -162,23 +166,24 @@ def _activation_type(stored: Mapping[str, Stored]) -> np.dtype[Any]:
 def _check_arithmetic(
     comparison: Comparison, ids: list[int], progress: Progress
 ) -> tuple[list[Check], Coverage]:
-    spec, checks, resolved = comparison.decoded.spec, [comparison.embedding(ids)], Counter[int]()
-    for place in _places(spec):
-        progress(f"Checking {place}")
-        check, edge = comparison.block(place)
+    decoder = comparison.decoded.decoder
+    checks, resolved = [comparison.embedding(ids)], Counter[int]()
+    for visit in decoder.visits():
+        progress(f"Checking {Place(visit.loop, visit.block)}")
+        check, edge = comparison.block(visit)
         checks.append(check)
         if edge:
             checks.append(edge.check)
             resolved[edge.window] += edge.resolved
     checks += [comparison.head(), comparison.trimming()]
-    return checks, _coverage(spec, comparison.probe, resolved)
+    return checks, _coverage(decoder, comparison.probe, resolved)
 
 
-def _coverage(spec: Spec, probe: Probe, resolved: Counter[int]) -> Coverage:
+def _coverage(decoder: Decoder, probe: Probe, resolved: Counter[int]) -> Coverage:
     prompt = len(probe.prompt)
     windows = [
         Window(length=length, blocks=count, passed=prompt > length, resolved=resolved[length])
-        for length, count in Counter(filter(None, spec.windows())).items()
+        for length, count in Counter(filter(None, decoder.windows())).items()
     ]
     return Coverage(
         prompt_tokens=prompt,
@@ -193,11 +198,12 @@ def _paired_logits(
 ) -> Iterator[tuple[Floats, Floats]]:
     """For each token: the source's logits, from its own weights throughout, and the export's."""
     x = source.embed(ids)
-    for place in _places(source.spec):
+    for visit in source.decoder.visits():
+        place, first_input = Place(visit.loop, visit.block), f"source.{visit.block}"
         progress(f"Running the source: {place}")
-        first_input = f"source.{place.block}"
-        if place.loop == 0 and source.spec.loop_count > 1:
+        x, gated = source.enter(x, visit), source.is_gated(visit.block)
+        if gated and visit.loop == 0:
             store.append(first_input, x)
-        x = source.block(x, *place, store.read(first_input) if place.loop else x)
+        x = source.block(x, *place, store.read(first_input) if gated and visit.loop else x)
     for run in runs(len(x), LOGIT_ROWS):
         yield from zip(source.logits(x[run]), store.read(LOGITS, run), strict=True)

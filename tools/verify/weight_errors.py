@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.model.spec import is_matrix
 from lowering.tools.verify.reference import read_rows
 from lowering.tools.verify.report import Check, Fault, Place
 from lowering.tools.verify.rounding import GROUP, Floats, in_groups
 from lowering.tools.verify.stored import Outliers, Stored
 from lowering.weights.lazy import BFLOAT16, FLOAT16, Weight
+from lowering.weights.roles import Parameter, Role
 
 _ROUNDED_TO = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _HALF_GAPS = {FLOAT16: (2**-11, 2**-25), BFLOAT16: (2**-8, 2**-134)}  # relative, and subnormal
@@ -31,16 +31,18 @@ _Test = tuple[str, NDArray[Any], NDArray[Any]]
 """What is measured, the errors, and their bounds."""
 
 
-def shape_faults(source: Mapping[str, Weight], stored: Mapping[str, Stored]) -> Iterator[Fault]:
-    for name, weight in source.items():
+def shape_faults(
+    parameters: Mapping[str, Parameter], stored: Mapping[str, Stored]
+) -> Iterator[Fault]:
+    for name, weight in parameters.items():
         if name not in stored:
-            yield Fault(message=f"{name}: the export lacks this weight", place=_place(name))
+            yield Fault(message=f"{name}: the export lacks this weight", place=_place(weight))
         elif (shape := stored[name].weight.shape) != weight.shape:
             shapes = f"{list(shape)} in the export, and {list(weight.shape)} in the source"
-            yield Fault(message=f"{name}: the shape is {shapes}", place=_place(name))
+            yield Fault(message=f"{name}: the shape is {shapes}", place=_place(weight))
 
 
-def check_weight(name: str, source: Weight, stored: Stored, precision: str) -> Check:
+def check_weight(parameter: Parameter, source: Weight, stored: Stored, precision: str) -> Check:
     """The test and the element that come nearest to failing."""
     checks = []
     for (run, true), (_, held) in zip(read_rows(source), read_rows(stored.weight), strict=True):
@@ -48,7 +50,11 @@ def check_weight(name: str, source: Weight, stored: Stored, precision: str) -> C
             tests = _code_tests(true, held, stored.code_bits, stored.span, precision)
         else:
             tests = [
-                ("the error", np.abs(held - true), _float_bounds(name, true, stored, precision))
+                (
+                    "the error",
+                    np.abs(held - true),
+                    _float_bounds(parameter.role, true, stored, precision),
+                )
             ]
         if stored.outliers:
             tests.append(_outlier_test(true, stored.outliers, run))
@@ -62,8 +68,8 @@ def check_weight(name: str, source: Weight, stored: Stored, precision: str) -> C
                 where += f", column {column}"
             checks.append(
                 Check(
-                    subject=name,
-                    place=_place(name),
+                    subject=parameter.name,
+                    place=_place(parameter),
                     error=errors[at],
                     allowed=allowed[at],
                     detail=f"{what} at {where}",
@@ -79,10 +85,10 @@ def _outlier_test(true: Floats, outliers: Outliers, run: slice) -> _Test:
     return "the error of the outliers' columns", worst, np.zeros_like(worst)
 
 
-def _float_bounds(name: str, true: Floats, stored: Stored, precision: str) -> Floats:
+def _float_bounds(role: Role, true: Floats, stored: Stored, precision: str) -> Floats:
     """Half the gap between neighbouring floats, where the precision asks for any rounding."""
     dtype = stored.weight.dtype
-    if is_matrix(name):
+    if role.is_matrix:
         dtype = _ROUNDED_TO.get(precision, dtype)  # a target may widen it again
     if precision in ("keep", "fp32") or dtype not in _HALF_GAPS:
         return np.zeros_like(true)
@@ -115,9 +121,8 @@ def _code_tests(true: Floats, held: Floats, bits: int, span: int, precision: str
     ]
 
 
-def _place(name: str) -> Place | None:
-    """Where the weight is first read."""
-    match name.split("."):
-        case ["blocks", block, part, *_]:
-            return Place(int(part == "loop_gate"), int(block))
-    return None
+def _place(parameter: Parameter) -> Place | None:
+    """Say where the weight is first read. A loop's gate is not read in the first loop."""
+    if parameter.block is None:
+        return None
+    return Place(int(parameter.role is Role.COEFFICIENTS), parameter.block)

@@ -43,7 +43,7 @@ def check_edge(
     start = max(window, len(x) - tokens_past(window))
     rivals = [rival for rival in (window - 1, window + 1) if rival]
     heads = reference.heads(x, block)
-    first = reference.heads(first_input, block) if place.loop else None
+    first = reference.first_heads(first_input, *place)
     mixed = np.concatenate([reference.mix(heads, first, block, rival, start) for rival in rivals])
     outputs = reference.finish(np.tile(x[start:], (len(rivals), 1)), mixed, block)
 

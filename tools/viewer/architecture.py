@@ -5,16 +5,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import NamedTuple
 
 import networkx as nx
 
+from lowering.model.part import Label
 from lowering.tools.viewer.figure import Box, Figure, Frame, Link
-from lowering.tools.viewer.parts import GATE, PROJECTIONS, describe, module_part, parts_of
-from lowering.tools.viewer.snapshot import Place, Tensor
+from lowering.tools.viewer.snapshot import Place, Step, Tensor
 from lowering.tools.viewer.structure import (
-    block_of,
-    by_place,
     data_flow,
     identical_blocks,
     weights_of,
@@ -34,30 +33,23 @@ _CACHE = _Key("cache")
 
 def architecture(viewed: ViewedModel) -> tuple[Figure, list[Place | None]]:
     """The figure, and the block that each of its boxes opens."""
-    # The earliest step that has the loop's own ops is the last that no target has shaped.
-    fused = (step for step in viewed.steps if any(n.op == "GatedResidual" for n in step.nodes))
-    step = next(fused, viewed.steps[0])
-    groups, places = identical_blocks(step), by_place(step)
-    group_of = {place: index for index, group in enumerate(groups) for place in group}
-    keys = {
-        name: _Key(part, group_of[place] if place else None)
-        for place, nodes in places.items()
-        for name, part in parts_of(nodes).items()
-    }
+    step = viewed.steps[0]
+    groups = identical_blocks(step)
+    keys = _keys(step, groups)
 
     folded: nx.DiGraph[_Key] = nx.DiGraph()
     for node in step.nodes:
-        if (key := keys.get(node.name)) and key not in folded:
-            box = describe(key.part, node, viewed)._replace(frame=key.group)
-            folded.add_node(key, box=box, opens=node.place)
+        if node.label and (key := keys[node.name]) not in folded:
+            folded.add_node(key, box=_box(node.label, key, viewed), opens=node.place)
     frames = tuple(_frame(group, viewed) for group in groups)
     for tail, head, edge in data_flow(step).edges(data=True):
         if tail in keys and head in keys and keys[tail] != keys[head]:
             _connect(folded, keys[tail], keys[head], edge["tensor"], frames)
-    rows = _add_weights(folded, viewed, groups)
+    rows = _add_weights(folded, viewed, keys)
     if _CACHE in folded:
         readers = list(folded.successors(_CACHE))
-        branches = folded.successors(readers[1]._replace(part=PROJECTIONS))
+        feeder = next(key for key in folded.predecessors(readers[1]) if key != _CACHE)
+        branches = folded.successors(feeder)
         rows.insert(1, _around(_CACHE, list(dict.fromkeys([*readers, *branches]))))
 
     index = {key: number for number, key in enumerate(folded)}
@@ -70,6 +62,25 @@ def architecture(viewed: ViewedModel) -> tuple[Figure, list[Place | None]]:
         roomy=True,
     )
     return figure, [folded.nodes[key]["opens"] for key in folded]
+
+
+def _keys(step: Step, groups: list[list[Place]]) -> dict[str, _Key]:
+    """Give each node's box, by name. What runs between two loops is drawn with the later one."""
+    group_of = {place: index for index, group in enumerate(groups) for place in group}
+    first = next(index for index, node in enumerate(step.nodes) if node.place)
+    keys, group = {}, None
+    for index, node in reversed(list(enumerate(step.nodes))):
+        if node.place:
+            group = group_of[node.place]
+        if node.label:
+            keys[node.name] = _Key(node.label.title, group if index >= first else None)
+    return keys
+
+
+def _box(label: Label, key: _Key, viewed: ViewedModel) -> Box:
+    if viewed.stand_ins.intersection(label.fields):
+        return Box("fault", label.title, "see the faults", key.group)
+    return Box(label.kind, label.title, label.detail, key.group)
 
 
 def _connect(
@@ -97,34 +108,45 @@ def _connect(
         add(_CACHE, Box("cache", "Loop 1's cache", "each block's keys and values"), tail)
         own = [key for key in folded.successors(tail) if key.group == tail.group]
         folded.add_edges_from([(tail, _CACHE), *((_CACHE, k) for k in (*own, head))], kind="cache")
-        folded.nodes[head]["box"] = folded.nodes[head]["box"]._replace(title="Global attention")
 
 
 def _add_weights(
-    folded: nx.DiGraph[_Key], viewed: ViewedModel, groups: list[list[Place]]
+    folded: nx.DiGraph[_Key], viewed: ViewedModel, keys: dict[str, _Key]
 ) -> list[list[_Key]]:
-    """Sizes are the last step's, so that they are what the export stores."""
-    readers: dict[tuple[str, frozenset[int]], list[_Key]] = defaultdict(list)
-    for key in folded:
-        if key.group is not None and key.part != GATE:  # its weights are too small to show
-            readers[key.part, frozenset(place.block for place in groups[key.group])].append(key)
+    """Add the weights of each box in a block that has a matrix, and give the rows they make."""
+    parameters = viewed.decoder.parameters
+    read: dict[_Key, set[str]] = defaultdict(set)
+    for node in viewed.steps[0].nodes:
+        if node.place:
+            read[keys[node.name]].update(weight.name for weight in node.weights)
+    readers: dict[frozenset[str], list[_Key]] = defaultdict(list)
+    for key, names in read.items():
+        if any(parameters[name].role.is_matrix for name in names):
+            readers[frozenset(names)].append(key)
 
-    # A target may fuse a norm into the block before, so weights go by name and not by reader.
-    stored = weights_of(viewed.steps[-1].nodes)
+    # Sizes are the last step's, so that they are what the export stores.
+    stored = [(_origin(w.name, parameters), w) for w in weights_of(viewed.steps[-1].nodes)]
     rows = []
-    for (part, blocks), keys in readers.items():
-        if weights := [w for w in stored if block_of(w) in blocks and module_part(w) == part]:
+    for owned, boxes in readers.items():
+        if weights := [weight for origin, weight in stored if origin in owned]:
             largest = max(weights, key=lambda weight: weight.stored_bytes)
             kind = largest.dtype if largest.is_float else "quantized"
             size = "" if viewed.stand_ins else f"{size_of(weights)}, {kind}"
-            box = Box("weight", "Weights", size, keys[0].group)
-            if len(keys) > 1:
+            box = Box("weight", "Weights", size, boxes[0].group)
+            if len(boxes) > 1:
                 box = Box("weight", "Shared weights", size)
-            store = _Key(f"weights of {part}", keys[0].group)
-            folded.add_node(store, box=box, opens=folded.nodes[keys[0]]["opens"])
-            folded.add_edges_from([(store, key) for key in keys], kind="weight")
-            rows.append(_around(store, keys))
+            store = _Key(f"weights of {boxes[0].part}", boxes[0].group)
+            folded.add_node(store, box=box, opens=folded.nodes[boxes[0]]["opens"])
+            folded.add_edges_from([(store, key) for key in boxes], kind="weight")
+            rows.append(_around(store, boxes))
     return rows
+
+
+def _origin(name: str, declared: Container[str]) -> str:
+    """Find the declared weight that a stored one was made of. Passes only lengthen its name."""
+    while name and name not in declared:
+        name = name.rpartition(".")[0]
+    return name
 
 
 def _around(store: _Key, readers: list[_Key]) -> list[_Key]:
@@ -133,7 +155,7 @@ def _around(store: _Key, readers: list[_Key]) -> list[_Key]:
 
 def _frame(group: list[Place], viewed: ViewedModel) -> Frame:
     loops, blocks = {place.loop + 1 for place in group}, {place.block for place in group}
-    looped = viewed.spec.loop_count > 1
+    looped = viewed.decoder.loop_count > 1
     title = numbered("Loop", loops) if looped else numbered("Block", blocks)
     if "block_count" in viewed.stand_ins:
         return Frame(title if looped else "Blocks", "× ?", stacked=True)

@@ -52,7 +52,7 @@ def _render(viewed: ViewedModel, suffix: str, block: int | None) -> str:
 
 
 def _block_figure(viewed: ViewedModel, block: int) -> Figure:
-    for place, (figure, _) in sheets(viewed.steps[-1], viewed.spec):
+    for place, (figure, _) in sheets(viewed.steps[-1], viewed.decoder):
         if place and place.block == block:
             return figure
-    raise LoweringError(f"--block ({block}) is not from 0 to {viewed.spec.block_count - 1}")
+    raise LoweringError(f"--block ({block}) is not from 0 to {len(viewed.decoder.blocks) - 1}")

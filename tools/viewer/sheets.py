@@ -4,9 +4,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from lowering.model.spec import Spec
-from lowering.tools.viewer.figure import Box, Figure, Frame, Link, LinkKind
-from lowering.tools.viewer.parts import BLENDING, GATING, kind_of, reach
+from lowering.model.decoder import Decoder
+from lowering.model.parts.gated_loop_attention import BLENDING, GATING
+from lowering.ops.model.loop import GATED_RESIDUAL, LOOP_GATE
+from lowering.tools.viewer.figure import Box, BoxKind, Figure, Frame, Link, LinkKind
 from lowering.tools.viewer.snapshot import Node, Place, Step, Tensor
 from lowering.tools.viewer.structure import block_of, by_place, name_in_block
 
@@ -14,20 +15,20 @@ Sheet = tuple[Figure, list[Node | Tensor]]
 """A figure, and what each box stands for. The figure names no block, so blocks can share it."""
 
 
-def sheets(step: Step, spec: Spec) -> Iterator[tuple[Place | None, Sheet]]:
+def sheets(step: Step, decoder: Decoder) -> Iterator[tuple[Place | None, Sheet]]:
     """A sheet for each block of each later loop, or of the only one. None is the model's ends."""
-    places = by_place(step)
+    places, width, loop_count = by_place(step), decoder.embedding.width, decoder.loop_count
     casts = {node.outputs[0].name: node for node in step.nodes if node.casts_weight}
-    yield None, _sheet([places[None]], (), spec.model_width, casts)
-    for loop in range(spec.loop_count > 1, spec.loop_count):
+    yield None, _sheet([places[None]], (), width, casts)
+    for loop in range(loop_count > 1, loop_count):
         loops = sorted({0, loop})
-        later = "Loop 2" if spec.loop_count == 2 else "Later loop"
+        later = "Loop 2" if loop_count == 2 else "Later loop"
         frames = (Frame("Loop 1"), Frame(later)) if loop else ()
-        for block in range(spec.block_count):
+        for block in range(len(decoder.blocks)):
             columns = [places[Place(shown, block)] for shown in loops]
             yield (
                 Place(loop, block),
-                _sheet(columns, frames if all(columns) else (), spec.model_width, casts),
+                _sheet(columns, frames if all(columns) else (), width, casts),
             )
 
 
@@ -112,14 +113,28 @@ def _entry(tensor: Tensor, reader: Node, model_width: int) -> Box | None:
 
 def _box(node: Node, frame: int | None) -> Box:
     if not node.is_loop_attention:
-        return Box(kind_of(node), node.op, _detail(node), frame)
-    steps = f"local attention: {reach(node)}", f"gate: {GATING}", f"blend: {BLENDING}"
+        return Box(_kind(node), node.op, _detail(node), frame)
+    steps = (
+        f"local attention: {_reach(node)}",
+        f"gate: {GATING.detail}",
+        f"blend: {BLENDING.detail}",
+    )
     return Box("loop", node.op, "global attention: loop 1's cache", frame, steps)
+
+
+def _kind(node: Node) -> BoxKind:
+    if node.op in (LOOP_GATE.name, GATED_RESIDUAL.name):
+        return "loop"
+    return "attention" if node.is_attention else "op"
+
+
+def _reach(attention: Node) -> str:
+    return f"window of {attention.window}" if attention.window else "whole context"
 
 
 def _detail(node: Node) -> str:
     if node.is_attention and node.domain:
-        return reach(node)
+        return _reach(node)
     if node.op == "Cast" and node.outputs[0].dtype != "?":
         return f"to {node.outputs[0].dtype}"
     shape = node.outputs[0].shape or ()

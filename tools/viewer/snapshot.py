@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
+from lowering.model.part import LABEL, Label
 from lowering.weights.lazy import WeightTensor
 
 Role = Literal["weight", "constant", "input", "computed"]
@@ -44,6 +45,8 @@ class Node(NamedTuple):
     attributes: tuple[tuple[str, Attribute], ...]
     context: int | None = None
     """The model's, where the graph records it."""
+    label: Label | None = None
+    """What the part that built it calls it. A pass's nodes have none."""
 
     @property
     def weights(self) -> list[Tensor]:
@@ -101,6 +104,7 @@ def snapshot(model: ir.Model, name: str, summary: str) -> Step:
             tuple(map(tensor, node.outputs)),
             tuple([(key, _attribute(given)) for key, given in node.attributes.items()]),
             int(context) if context.isdecimal() else None,
+            node.meta.get(LABEL),
         )
         for node in model.graph
     )

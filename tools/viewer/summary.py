@@ -9,9 +9,9 @@ from lowering.tools.viewer.wording import count, operations, size_of
 
 def facts(viewed: ViewedModel) -> dict[str, str]:
     """Totals that would rest on a stand-in are left out."""
-    spec, built, lowered = viewed.spec, viewed.steps[0], viewed.steps[-1]
+    decoder, built, lowered = viewed.decoder, viewed.steps[0], viewed.steps[-1]
     known: dict[str, str] = {
-        "architecture": spec.architecture,
+        "architecture": decoder.architecture,
         "target": viewed.target,
         "precision": viewed.precision,
     }
@@ -20,8 +20,8 @@ def facts(viewed: ViewedModel) -> dict[str, str]:
     outputs = (tensor for node in lowered.nodes if node.place for tensor in node.outputs)
     return known | {
         "activations": next((tensor.dtype for tensor in outputs if tensor.is_block_output), "?"),
-        "context": f"{spec.maximum_context:,}",
-        "parameters": count(spec.parameter_count()),
+        "context": f"{decoder.maximum_context:,}",
+        "parameters": count(decoder.parameter_count()),
         "weights": size_of(weights_of(lowered.nodes)),
         "operations per token": operations(total(costs(built.nodes))),
     }

@@ -12,10 +12,9 @@ from lowering import readers
 from lowering.choices import Precision, TargetName
 from lowering.errors import LoweringError, refuse
 from lowering.model.builder import build_graph
-from lowering.model.spec import Spec
+from lowering.model.decoder import Decoder
 from lowering.paths import user_path
-from lowering.readers.loading import source_weights
-from lowering.readers.source import Config
+from lowering.readers.loading import source_weights, stored_spec
 from lowering.readers.validation import validated_spec
 from lowering.storage.integrity import missing_files
 from lowering.storage.manifest import MANIFEST_FILE, MODEL_FILE, read_manifest
@@ -30,7 +29,7 @@ from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight
 @dataclass(frozen=True)
 class ViewedModel:
     title: str
-    spec: Spec
+    decoder: Decoder
     target: TargetName
     precision: Precision
     steps: tuple[Step, ...]
@@ -71,11 +70,12 @@ def _checkpoint(
     except LoweringError as error:
         faults = str(error).splitlines()
     spec, stand_ins = nearest_spec(config)
-    weights = weights or blank_weights(spec, config.weight_type)
+    decoder = spec.decoder()
+    weights = weights or blank_weights(decoder, config.weight_type)
 
     steps = []
     try:
-        for step in _passes(spec, weights, target, precision):
+        for step in _passes(decoder, weights, target, precision):
             steps.append(step)
     except LoweringError as error:
         faults += str(error).splitlines()
@@ -87,7 +87,7 @@ def _checkpoint(
         notes += ("Settings that are not supported are left out of the picture.",)
     title = _title(Path(source))
     return ViewedModel(
-        title, spec, target, precision, tuple(steps), tuple(faults), notes, frozenset(stand_ins)
+        title, decoder, target, precision, tuple(steps), tuple(faults), notes, frozenset(stand_ins)
     )
 
 
@@ -95,16 +95,18 @@ def _export(folder: Path) -> ViewedModel:
     manifest = read_manifest(folder)
     refuse(folder, missing_files(folder, manifest))
     precision, target = manifest.precision, manifest.target
-    spec = validated_spec(Config(str(folder / MANIFEST_FILE), vars(manifest.spec)))
+    decoder = stored_spec(folder, manifest).decoder()
     with reading(folder / MODEL_FILE):
         written = snapshot(_read_model(folder / MODEL_FILE), MODEL_FILE, "The export's own graph.")
 
     # The source's type is not recorded. Where it was kept, the file's matrices still have it.
     stored = {weight.dtype for node in written.nodes for weight in node.weights}
     dtype = next((dtype for dtype in (BFLOAT16, FLOAT16) if dtype.name in stored), FLOAT32)
-    replayed = _passes(spec, blank_weights(spec, dtype), target, precision)
+    replayed = _passes(decoder, blank_weights(decoder, dtype), target, precision)
     note = f"Steps before {MODEL_FILE} are replayed from the manifest, with {dtype.name} weights."
-    return ViewedModel(_title(folder), spec, target, precision, (*replayed, written), notes=(note,))
+    return ViewedModel(
+        _title(folder), decoder, target, precision, (*replayed, written), notes=(note,)
+    )
 
 
 def _read_model(path: Path) -> ir.Model:
@@ -127,9 +129,9 @@ def _read_model(path: Path) -> ir.Model:
 
 
 def _passes(
-    spec: Spec, weights: Mapping[str, Weight], target: TargetName, precision: Precision
+    decoder: Decoder, weights: Mapping[str, Weight], target: TargetName, precision: Precision
 ) -> Iterator[Step]:
-    model = build_graph(spec, weights)
+    model = build_graph(decoder, weights)
     yield snapshot(model, "build", "The model's mathematics, with no cache and no fusion.")
     for stage in stages(model, TARGETS[target], precision):
         yield snapshot(model, *stage)

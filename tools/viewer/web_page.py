@@ -61,7 +61,7 @@ def _data(viewed: ViewedModel) -> dict[str, Any]:
                 figures[figure],
                 [numbers[m.name] if isinstance(m, Node) else ~tensors[m] for m in meanings],
             ]
-            for place, (figure, meanings) in sheets(step, viewed.spec)
+            for place, (figure, meanings) in sheets(step, viewed.decoder)
         }
         return vars(step) | {"nodes": list(numbers.values()), "sheets": drawn}
 
@@ -73,8 +73,8 @@ def _data(viewed: ViewedModel) -> dict[str, Any]:
     target = TARGETS[viewed.target]
     return {
         "facts": facts(viewed),
-        "loopCount": viewed.spec.loop_count,
-        "blockCount": viewed.spec.block_count,
+        "loopCount": viewed.decoder.loop_count,
+        "blockCount": len(viewed.decoder.blocks),
         "architecture": {
             "figure": figures[overview],
             "opens": opens,

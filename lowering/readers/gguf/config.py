@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType
 
 from lowering.errors import LoweringError
 from lowering.readers.draft import Draft
-from lowering.readers.gguf.architectures import ARCHITECTURES
+from lowering.readers.family import Gguf, gguf_families
 from lowering.readers.gguf.header import Header
 from lowering.readers.gguf.lost_windows import restore_window
 from lowering.readers.gguf.ollama import EPSILON, HEAD_WIDTH, ROTATED_WIDTH, read_ollama_keys
@@ -32,13 +32,12 @@ KEYS = {
     "rope_theta": "rope.freq_base",
 }
 _WINDOW = "attention.sliding_window"
-_LOOP_KEYS = {"loop_count": "loop.num", "loop_window": "loop.window_size"}
 _HEAD_WIDTHS = {
     HEAD_WIDTH: "a second head width",
     "attention.value_length": "another width for values",
     ROTATED_WIDTH: "rotating only part of a head",
 }
-_KNOWN_KEYS = {*KEYS.values(), _WINDOW, *_LOOP_KEYS.values(), *_HEAD_WIDTHS, *ROPE_KEYS, EPSILON}
+_KNOWN_KEYS = {*KEYS.values(), _WINDOW, *_HEAD_WIDTHS, *ROPE_KEYS, EPSILON}
 
 # Features that we lack, with the values that leave them off.
 _NEUTRAL_SETTINGS: dict[str, tuple[object, ...]] = {
@@ -68,36 +67,40 @@ _BIASES = {
 
 def read_config(header: Header) -> Config:
     draft = Draft(dict(header.metadata), {})
-    prefix = _architecture(header.origin, draft)
-    read_ollama_keys(draft, prefix, header)
-    draft.values["architecture"] = prefix
-    for field, key in KEYS.items():
+    draft.values["architecture"] = name = _family_name(header, draft)
+    family = gguf_families()[name]
+    prefix = family.architecture
+    read_ollama_keys(draft, family, header)
+    for field, key in {**KEYS, **family.keys}.items():
         draft.take(field, f"{prefix}.{key}")
     if "rms_norm_epsilon" not in draft.values:
-        draft.faults.append(f"{draft.names['rms_norm_epsilon']} is missing")
+        draft.refuse(f"{draft.names['rms_norm_epsilon']} is missing")
     draft.default_to_ungrouped_heads()
     _read_tensor_names(draft, header)
-    draft.values |= dict.fromkeys(ARCHITECTURES[prefix].always, True)
+    draft.values |= dict.fromkeys(family.always, True)
     read_rope(draft, prefix, header)
-    _read_window(draft, prefix)
-    _read_loops(draft, prefix, header)
-    draft.faults += [*_other_head_widths(draft, prefix), *_unknown_settings(draft, prefix)]
+    _read_window(draft, family)
+    draft.refuse(*_other_head_widths(draft, prefix), *_unknown_settings(draft, family))
 
     matrices = (tensor for tensor in header.tensors.values() if len(tensor.shape) == 2)
     kind = next((matrix.kind for matrix in matrices), GGMLQuantizationType.F32)
     return draft.finish(header.origin, PLAIN_TYPES.get(kind, FLOAT32))
 
 
-def _architecture(origin: str, draft: Draft) -> str:
-    """Refuses at once, since another architecture's sizes would only be misread."""
+def _family_name(header: Header, draft: Draft) -> str:
+    """Find the file's family, or refuse at once, since another's sizes would only be misread."""
     if draft.get("general.type") not in (None, "model"):
-        raise LoweringError(f"{origin}: {draft.show('general.type')} is not a model")
-    if (name := str(draft.get("general.architecture"))) not in ARCHITECTURES:
+        raise LoweringError(f"{header.origin}: {draft.show('general.type')} is not a model")
+    owners = {one.architecture: name for name, one in gguf_families().items() if not one.recognize}
+    if (architecture := str(draft.get("general.architecture"))) not in owners:
         raise LoweringError(
-            f"{origin}: {draft.show('general.architecture')} is not supported; "
-            f"the supported ones are {', '.join(ARCHITECTURES)}"
+            f"{header.origin}: {draft.show('general.architecture')} is not supported; "
+            f"the supported ones are {', '.join(owners)}"
         )
-    return name
+    for name, family in gguf_families().items():
+        if family.recognize and family.recognize(draft, architecture, header.tensors):
+            return name
+    return owners[architecture]
 
 
 def _read_tensor_names(draft: Draft, header: Header) -> None:
@@ -109,34 +112,16 @@ def _read_tensor_names(draft: Draft, header: Header) -> None:
         draft.set("vocabulary_size", embedding.shape[0], "the row count of token_embd.weight")
 
 
-def _read_window(draft: Draft, prefix: str) -> None:
-    key = f"{prefix}.{_WINDOW}"
+def _read_window(draft: Draft, family: Gguf) -> None:
+    key = f"{family.architecture}.{_WINDOW}"
     if key not in draft.document:
         restore_window(draft)
     if not (window := draft.parse(key, int | None)):
         return
-    if ARCHITECTURES[prefix].windows:
+    if family.windows:
         draft.take("sliding_window", key)
     elif window < (draft.size("maximum_context") or 0):
-        draft.faults.append(f"{draft.show(key)} is set, but not which blocks have that window")
-
-
-def _read_loops(draft: Draft, prefix: str, header: Header) -> None:
-    """Run as a plain Llama, a looped model writes fluent nonsense."""
-    keys = {field: f"{prefix}.{key}" for field, key in _LOOP_KEYS.items()}
-    gate = next((name for name in header.tensors if ".loop_gate." in name), None)
-    given = [key for key in keys.values() if key in draft.document]
-    if not gate:
-        if given and draft.get(keys["loop_count"]) != 1:
-            draft.faults.append(f"{draft.show(given[0])} is set, but no tensor is a loop_gate")
-    elif not ARCHITECTURES[prefix].loops:
-        draft.faults.append(f"tensor {gate} has no meaning with the architecture {prefix}")
-    elif absent := [key for key in keys.values() if key not in given]:
-        draft.faults += (f"tensor {gate} is a loop's gate, but {key} is missing" for key in absent)
-    else:
-        draft.values["architecture"] = "iquestloopcoder"
-        for field, key in keys.items():
-            draft.take(field, key)
+        draft.refuse(f"{draft.show(key)} is set, but not which blocks have that window")
 
 
 def _other_head_widths(draft: Draft, prefix: str) -> Iterator[str]:
@@ -150,10 +135,13 @@ def _other_head_widths(draft: Draft, prefix: str) -> Iterator[str]:
                 )
 
 
-def _unknown_settings(draft: Draft, prefix: str) -> Iterator[str]:
+def _unknown_settings(draft: Draft, family: Gguf) -> Iterator[str]:
+    # A family that recognizes its files has judged its keys in this one.
+    judges = (one for one in gguf_families().values() if one is family or one.recognize)
+    prefix, known = family.architecture, _KNOWN_KEYS.union(*(one.keys.values() for one in judges))
     for key, value in draft.document.items():
         name = key.removeprefix(f"{prefix}.")
         changes_the_model = key.startswith((f"{prefix}.", _ROTATED_WEIGHTS))
         neutral = value in _NEUTRAL_SETTINGS.get(name, ())
-        if changes_the_model and name not in _KNOWN_KEYS and not neutral:
+        if changes_the_model and name not in known and not neutral:
             yield f"{draft.show(key)} is not supported"

@@ -41,7 +41,7 @@ def read_rope(draft: Draft, prefix: str, header: Header) -> None:
     # As in llama.cpp, a factor with no type is linear, and a factor of 0 is none.
     kind = str(draft.document.get(f"{name}.type", "linear"))
     if kind not in ("none", *_KEYS):
-        draft.faults.append(
+        draft.refuse(
             f"{draft.show(f'{name}.type')} is not supported; "
             f"the supported ones are none, {', '.join(_KEYS)}"
         )
@@ -63,7 +63,7 @@ def _check_amplitude(draft: Draft, key: str) -> None:
     if isinstance(scaling, YarnScaling) and given is not None:
         derived = yarn_amplitude(scaling)
         if not math.isclose(given, derived, rel_tol=1e-4):
-            draft.faults.append(
+            draft.refuse(
                 f"{draft.show(key)} may be YaRN's amplitude or a multiplier of it, and llama.cpp "
                 f"uses {derived:.4f} either way; export the model's safetensors"
             )
@@ -73,11 +73,11 @@ def _read_divisors(draft: Draft, header: Header) -> None:
     tensor, scaling = header.tensors[DIVISORS], draft.values.get("rope_scaling")
     shape = tensor.shape
     if tensor.kind not in PLAIN_TYPES or len(shape) != 1 or shape[0] > LIMITS["head_width"]:
-        draft.faults.append(
+        draft.refuse(
             f"tensor {DIVISORS} ({tensor.kind.name}, {list(shape)}) is not a number for each pair"
         )
     elif isinstance(scaling, YarnScaling):
-        draft.faults.append(f"tensor {DIVISORS} is not supported together with YaRN")
+        draft.refuse(f"tensor {DIVISORS} is not supported together with YaRN")
     else:
         factor = scaling.factor if isinstance(scaling, LinearScaling) else 1
         divisors = np.frombuffer(tensor.peek(), PLAIN_TYPES[tensor.kind]).tolist()

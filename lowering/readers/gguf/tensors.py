@@ -8,34 +8,14 @@ from functools import partial
 from rich.filesize import decimal
 
 from lowering.errors import refuse
-from lowering.model.spec import Spec
-from lowering.readers.checkpoint_format import renamer
-from lowering.readers.gguf.architectures import ARCHITECTURES
+from lowering.model.spec import BaseSpec
+from lowering.readers.family import Gguf, gguf_families
 from lowering.readers.gguf.header import Header, StoredTensor
 from lowering.readers.gguf.rope import DIVISORS
 from lowering.readers.gguf.weights import is_dequantized, is_readable, lazy_weight, scaled
 from lowering.readers.rotary_rows import split_rotary_pairs
 from lowering.readers.source import Tensors
 from lowering.weights.lazy import FLOAT32, Weight
-
-_MODULES = {
-    "token_embedding": "token_embd",
-    "blocks.N.attention_norm": "blk.N.attn_norm",
-    "blocks.N.attention.query": "blk.N.attn_q",
-    "blocks.N.attention.key": "blk.N.attn_k",
-    "blocks.N.attention.value": "blk.N.attn_v",
-    "blocks.N.attention.output": "blk.N.attn_output",
-    "blocks.N.attention.query_norm": "blk.N.attn_q_norm",
-    "blocks.N.attention.key_norm": "blk.N.attn_k_norm",
-    "blocks.N.loop_gate": "blk.N.loop_gate",
-    "blocks.N.feed_forward_norm": "blk.N.ffn_norm",
-    "blocks.N.feed_forward.gate": "blk.N.ffn_gate",
-    "blocks.N.feed_forward.up": "blk.N.ffn_up",
-    "blocks.N.feed_forward.down": "blk.N.ffn_down",
-    "final_norm": "output_norm",
-    "language_model_head": "output",
-}
-stored_name = renamer(_MODULES)
 
 # They are for runtimes that round activations or the cache to 4 or 8 bits, which we do not.
 _ROUNDING_SCALES = (".input_scale", ".k_scale", ".v_scale")
@@ -45,8 +25,9 @@ def is_rotated(name: str) -> bool:
     return ".attn_q." in name or ".attn_k." in name
 
 
-def read_tensors(header: Header, spec: Spec) -> Tensors:
-    tensors = {name: one for name, one in header.tensors.items() if _is_weight(spec, name)}
+def read_tensors(header: Header, spec: BaseSpec) -> Tensors:
+    family = gguf_families()[spec.architecture]
+    tensors = {name: one for name, one in header.tensors.items() if _is_weight(family, spec, name)}
     faults = (
         f"tensor {name} of shape {list(tensor.shape)} is not supported as {tensor.kind.name}"
         for name, tensor in tensors.items()
@@ -56,17 +37,16 @@ def read_tensors(header: Header, spec: Spec) -> Tensors:
     scales = {name: tensors.pop(scale) for name, scale in _scale_names(tensors).items()}
     widened = [one for name, one in tensors.items() if is_dequantized(one) or name in scales]
     _warn_of_growth(header.origin, [one for one in widened if one.kind.name != "F32"])
-    paired = ARCHITECTURES[header.metadata["general.architecture"]].paired_rows
 
     def weight(name: str) -> Weight:
-        if paired and is_rotated(name):
+        if family.paired_rows and is_rotated(name):
             arrange = partial(split_rotary_pairs, head_width=spec.width_per_head)
             return lazy_weight(tensors[name], arrange)
         return lazy_weight(tensors[name])
 
     weights = {name: weight(name) for name in tensors}
     weights |= {name: scaled(weights[name], lazy_weight(scale)) for name, scale in scales.items()}
-    return Tensors(header.origin, weights, stored_name)
+    return Tensors(header.origin, weights, family.tensors.stored_name)
 
 
 def _scale_names(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
@@ -80,11 +60,9 @@ def _scale_names(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     }
 
 
-def _is_weight(spec: Spec, name: str) -> bool:
-    """The divisors are in the Spec already, and one loop has no use for gates."""
-    if name == DIVISORS or name.endswith(_ROUNDING_SCALES):
-        return False
-    return spec.loop_count > 1 or ".loop_gate." not in name
+def _is_weight(family: Gguf, spec: BaseSpec, name: str) -> bool:
+    """Tell a weight from the divisors, which are in the spec already, and from unused tensors."""
+    return not (name == DIVISORS or name.endswith(_ROUNDING_SCALES) or family.is_unused(spec, name))
 
 
 def _warn_of_growth(origin: str, tensors: Collection[StoredTensor]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lowering.errors import refuse
 from lowering.readers.draft import Draft
-from lowering.readers.hugging_face.families import COMMON_KEYS, FAMILIES, Family
+from lowering.readers.family import Family, HuggingFace, all_families
 from lowering.readers.hugging_face.rope import read_rope
 from lowering.readers.hugging_face.unsupported import unsupported_settings
 from lowering.readers.hugging_face.windows import read_windows
@@ -13,6 +13,18 @@ from lowering.readers.source import Config
 from lowering.text.files import Document
 from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32
 
+COMMON_KEYS = {
+    "vocabulary_size": "vocab_size",
+    "maximum_context": "max_position_embeddings",
+    "model_width": "hidden_size",
+    "query_head_count": "num_attention_heads",
+    "key_value_head_count": "num_key_value_heads",
+    "head_width": "head_dim",
+    "block_count": "num_hidden_layers",
+    "feed_forward_width": "intermediate_size",
+    "rms_norm_epsilon": "rms_norm_eps",
+    "tied_embeddings": "tie_word_embeddings",
+}
 _WEIGHT_TYPES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 
 # Training saves the name of whatever class held the model. PyTorch's sharding puts a prefix before
@@ -27,15 +39,18 @@ _WRAPPERS = (
 
 
 def read_config(origin: str, document: Document) -> Config:
-    family = _family(origin, document)
+    found = _family(origin, document)
+    family = found.hugging_face
     draft = Draft(document, family.defaults)
-    draft.values |= {"architecture": family.architecture, **dict.fromkeys(family.always, True)}
+    draft.values |= {"architecture": found.name, **dict.fromkeys(family.always, True)}
     for field, key in {**COMMON_KEYS, **family.keys}.items():
         draft.take(field, key)
     draft.default_to_ungrouped_heads()
     read_rope(draft)
     read_windows(draft, family)
-    draft.faults += [*_other_model(draft, family), *unsupported_settings(document)]
+    family.finish(draft)
+    unread = {key: value for key, value in document.items() if key not in family.keys.values()}
+    draft.refuse(*_other_model(draft, family), *unsupported_settings(unread, family.unsupported))
 
     weight_type = document.get("dtype") or document.get("torch_dtype")
     return draft.finish(origin, _WEIGHT_TYPES.get(str(weight_type), FLOAT32))
@@ -44,21 +59,22 @@ def read_config(origin: str, document: Document) -> Config:
 def _family(origin: str, document: Document) -> Family:
     """Refuses at once, since another family's sizes would only be misread."""
     model_type = str(document.get("model_type"))
-    if model_type not in FAMILIES:
+    families = {name: f for f in all_families().values() for name in f.hugging_face.model_types}
+    if model_type not in families:
         found = f"({model_type!r}) is not supported" if "model_type" in document else "is missing"
-        fault = f"model_type {found}; the supported ones are {', '.join(FAMILIES)}"
-        refuse(origin, [fault, *unsupported_settings(document)])
-    return FAMILIES[model_type]
+        fault = f"model_type {found}; the supported ones are {', '.join(families)}"
+        refuse(origin, [fault, *unsupported_settings(document, {})])
+    return families[model_type]
 
 
-def _is_class_of(family: Family, name: str) -> bool:
+def _is_class_of(family: HuggingFace, name: str) -> bool:
     """The decoder alone counts too: with a tied head, it has all the weights of the model."""
     decoders = (whole.replace("ForCausalLM", "Model") for whole in family.classes)
     known = {one.lower() for one in (*family.classes, *decoders, *_WRAPPERS)}
     return _SHARDING_PREFIX.sub("", name).lower() in known
 
 
-def _other_model(draft: Draft, family: Family) -> Iterator[str]:
+def _other_model(draft: Draft, family: HuggingFace) -> Iterator[str]:
     """Signs that the checkpoint is not what its `model_type` says."""
     model_type = draft.show("model_type")
     for name in draft.parse("architectures", list[str] | None) or ():
@@ -74,10 +90,9 @@ def _other_model(draft: Draft, family: Family) -> Iterator[str]:
                     f"({auto_map[loader]}), which is never run"
                 )
 
-    if "loop_count" not in family.keys:
-        for key, neutral in (("loop_num", 1), ("loop_window_size", None)):
-            if draft.get(key) not in (None, neutral):
-                yield (
-                    f"{draft.show(key)} has no meaning with {model_type}; "
-                    "a looped model's is 'iquestloopcoder'"
-                )
+    for key, neutral in (("loop_num", 1), ("loop_window_size", None)):
+        if key not in family.keys.values() and draft.get(key) not in (None, neutral):
+            yield (
+                f"{draft.show(key)} has no meaning with {model_type}; "
+                "a looped model's is 'iquestloopcoder'"
+            )

@@ -47,7 +47,7 @@ def read_rope(draft: Draft) -> None:
             draft.set("rope_scaling", _scaling(draft, name, block), name)
             readings.append((block.get("rope_theta", theta), draft.values["rope_scaling"]))
     if len(readings) == 2 and readings[0] != readings[1]:
-        draft.faults.append("rope_parameters and rope_scaling disagree; keep one of them")
+        draft.refuse("rope_parameters and rope_scaling disagree; keep one of them")
     extend_context(draft)
 
 
@@ -57,9 +57,7 @@ def _read_theta(draft: Draft, name: str, block: Document) -> None:
     theta, place = block["rope_theta"], f"{name}.rope_theta"
     if draft.document.get("rope_theta") not in (None, theta):
         # transformers 4 reads one and transformers 5 the other.
-        draft.faults.append(
-            f"{draft.show('rope_theta')} and {place} ({reprlib.repr(theta)}) disagree"
-        )
+        draft.refuse(f"{draft.show('rope_theta')} and {place} ({reprlib.repr(theta)}) disagree")
     draft.set("rope_theta", theta, place)
 
 
@@ -67,7 +65,7 @@ def _scaling(draft: Draft, name: str, block: Document) -> RopeScaling | None:
     type_key = "rope_type" if "rope_type" in block else "type"
     kind = str(block.get(type_key, "default"))
     if kind not in _KEYS:
-        draft.faults.append(
+        draft.refuse(
             f"{name}.{type_key} ({kind!r}) is not supported; "
             f"the supported ones are {', '.join(_KEYS)}"
         )
@@ -76,10 +74,12 @@ def _scaling(draft: Draft, name: str, block: Document) -> RopeScaling | None:
     # A null stands for the default, except that transformers reads a null `truncate` as false.
     given = {key: value for key, value in block.items() if value is not None or key == "truncate"}
     known = {*_KEYS_OF_ANY_TYPE, *_KEYS[kind].values()}
-    draft.faults += (
-        f"{name}.{key} ({reprlib.repr(value)}) is not supported with rope type {kind!r}"
-        for key, value in given.items()
-        if key not in known and not (key in _NEUTRAL_AT_ONE and value == 1)
+    draft.refuse(
+        *(
+            f"{name}.{key} ({reprlib.repr(value)}) is not supported with rope type {kind!r}"
+            for key, value in given.items()
+            if key not in known and not (key in _NEUTRAL_AT_ONE and value == 1)
+        )
     )
     if kind == "default":
         return None

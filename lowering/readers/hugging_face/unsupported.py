@@ -3,10 +3,10 @@
 import reprlib
 from collections.abc import Iterator
 
+from lowering.readers.family import Features
 from lowering.text.files import Document
 
-# For each feature, its keys and the values that leave it off. Null always does.
-_FEATURES: dict[str, dict[str, tuple[object, ...]]] = {
+_FEATURES: Features = {
     "an activation other than SiLU": {
         "hidden_act": ("silu", "swish"),
         "hidden_activation": ("silu", "swish"),
@@ -52,8 +52,9 @@ _FEATURES: dict[str, dict[str, tuple[object, ...]]] = {
 }
 
 
-def unsupported_settings(document: Document) -> Iterator[str]:
-    for feature, keys in _FEATURES.items():
+def unsupported_settings(document: Document, more: Features) -> Iterator[str]:
+    """Name the features that are on, of those above and of a family's own."""
+    for feature, keys in (*_FEATURES.items(), *more.items()):
         for key, neutral in keys.items():
             if (value := document.get(key)) is not None and value not in neutral:
                 yield f"{key} ({_brief(value)}): {feature} is not supported"

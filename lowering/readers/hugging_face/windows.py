@@ -3,12 +3,12 @@
 from typing import Literal
 
 from lowering.readers.draft import Draft
-from lowering.readers.hugging_face.families import Family
+from lowering.readers.family import HuggingFace
 
 _LayerTypes = list[Literal["full_attention", "sliding_attention"]] | None
 
 
-def read_windows(draft: Draft, family: Family) -> None:
+def read_windows(draft: Draft, family: HuggingFace) -> None:
     block_count = draft.size("block_count") or 0
     listed = _listed_blocks(draft, block_count)
 
@@ -19,7 +19,7 @@ def read_windows(draft: Draft, family: Family) -> None:
     elif draft.parse("use_sliding_window", bool | None):
         _set_windows(draft, _late_blocks(draft, block_count) if listed is None else listed)
     elif listed:
-        draft.faults.append("layer_types has sliding_attention, but use_sliding_window is off")
+        draft.refuse("layer_types has sliding_attention, but use_sliding_window is off")
 
 
 def _listed_blocks(draft: Draft, block_count: int) -> list[int] | None:
@@ -27,7 +27,7 @@ def _listed_blocks(draft: Draft, block_count: int) -> list[int] | None:
     if layer_types is None or not block_count:
         return None
     if len(layer_types) != block_count:
-        draft.faults.append(
+        draft.refuse(
             f"layer_types has {len(layer_types)} entries for {draft.show('num_hidden_layers')}"
         )
         return None
@@ -51,8 +51,8 @@ def _refuse_windows(draft: Draft, listed: list[int] | None) -> None:
     """Runtimes disagree on a window in a family that has none: some apply it, some do not."""
     reason = f"but windows are not supported with {draft.show('model_type')}"
     if listed:
-        draft.faults.append(f"layer_types has sliding_attention, {reason}")
+        draft.refuse(f"layer_types has sliding_attention, {reason}")
     elif draft.get("use_sliding_window") is not False:
         window, context = draft.parse("sliding_window", int | None), draft.size("maximum_context")
         if window and context and window < context:
-            draft.faults.append(f"{draft.show('sliding_window')} is set, {reason}")
+            draft.refuse(f"{draft.show('sliding_window')} is set, {reason}")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from lowering.errors import LoweringError
-from lowering.model.spec import Spec
+from lowering.model.spec import BaseSpec
 from lowering.paths import user_path
 from lowering.readers.checkpoint import read_tensors
 from lowering.readers.folder import Folder
@@ -39,7 +39,7 @@ def read_adapter(folder: Folder) -> Source:
     config = HUGGING_FACE.read_config(base.origin(config_file), base.document(config_file))
     adapter = Adapter(folder.origin(WEIGHTS_FILE), settings, read_changes(folder), config)
 
-    def tensors(spec: Spec) -> Tensors:
+    def tensors(spec: BaseSpec) -> Tensors:
         base_spec = replace(spec, tied_embeddings=adapter.base_is_tied)
         return adapter.merged(spec, read_tensors(base, HUGGING_FACE, base_spec))
 

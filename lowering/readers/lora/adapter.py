@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from lowering.errors import refuse
-from lowering.model.spec import Spec, is_matrix
+from lowering.model.spec import BaseSpec
 from lowering.passes.checks.validate_tensors import validate_tensors
 from lowering.readers.folder import Folder
 from lowering.readers.hugging_face import HUGGING_FACE
@@ -56,21 +56,21 @@ class Adapter:
             names["vocabulary_size"] = f"the row count of the embedding in {self.origin}"
         return replace(self.base_config, values=values, names=names)
 
-    def merged(self, spec: Spec, base: Tensors) -> Tensors:
+    def merged(self, spec: BaseSpec, base: Tensors) -> Tensors:
         """Give the merged model's tensors, by the base's names for them."""
         self._check(spec)
         if self.base_is_tied and not spec.tied_embeddings:
-            base = _untied(base)
+            base = _untied(spec, base)
         stored, whole = dict(base.stored), arithmetic.factor_reader()
-        for name, shape in spec.weight_shapes().items():
+        for name, shape, role, _ in spec.decoder().parameters.values():
             if (weight := stored.get(base.stored_name(name))) is None:
                 continue  # validation names it
-            module, _, parameter = (usual := HUGGING_FACE.stored_name(name)).rpartition(".")
+            module, _, parameter = (usual := HUGGING_FACE.stored_name(spec, name)).rpartition(".")
             if replacement := self._replacement(usual):
                 weight = arithmetic.rounded(replacement, weight.dtype)
             if weight.shape != shape:
                 continue
-            if is_matrix(name) and self._has_factors(module):
+            if role.is_matrix and self._has_factors(module):
                 embeds = module == _EMBEDDING
                 merge = arithmetic.merged_embedding if embeds else arithmetic.merged_projection
                 weight = merge(weight, self._update(module), whole)
@@ -108,14 +108,15 @@ class Adapter:
         magnitude = self.changes.get(f"{module}.{_MAGNITUDE}")
         return arithmetic.Update(down, up, self.settings.scale(module), magnitude)
 
-    def _check(self, spec: Spec) -> None:
+    def _check(self, spec: BaseSpec) -> None:
         """Refuse tensors that PEFT would skip, and the absence of any that it would make up."""
         expected = {}
-        for name, shape in replace(spec, tied_embeddings=False).weight_shapes().items():
-            module, _, parameter = (usual := HUGGING_FACE.stored_name(name)).rpartition(".")
+        untied = replace(spec, tied_embeddings=False).decoder()
+        for name, shape, role, _ in untied.parameters.values():
+            module, _, parameter = (usual := HUGGING_FACE.stored_name(spec, name)).rpartition(".")
             if usual in self.changes or self.settings.saves(module):
                 expected[usual] = shape
-            if is_matrix(name) and self._is_adapted(module):
+            if role.is_matrix and self._is_adapted(module):
                 expected |= self._factor_shapes(module, shape)
             if parameter == "bias" and f"{module}.lora_B.bias" in self.changes:
                 expected[f"{module}.lora_B.bias"] = shape
@@ -138,13 +139,13 @@ def _factor_names(module: str) -> tuple[str, str]:
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
-def _untied(base: Tensors) -> Tensors:
+def _untied(spec: BaseSpec, base: Tensors) -> Tensors:
     """Give a tied model's one matrix both its names."""
     stored, ends = dict(base.stored), (_EMBEDDING_WEIGHT, _HEAD_WEIGHT)
     if matrix := stored.pop(base.stored_name(_EMBEDDING_WEIGHT), None):
-        stored |= dict.fromkeys(map(HUGGING_FACE.stored_name, ends), matrix)
+        stored |= {HUGGING_FACE.stored_name(spec, end): matrix for end in ends}
 
     def stored_name(name: str) -> str:
-        return HUGGING_FACE.stored_name(name) if name in ends else base.stored_name(name)
+        return HUGGING_FACE.stored_name(spec, name) if name in ends else base.stored_name(name)
 
     return Tensors(base.origin, stored, stored_name)

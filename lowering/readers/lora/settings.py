@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field, PositiveInt, StrictBool, ValidationError
 
-from lowering.errors import refuse
+from lowering.errors import refuse, type_faults
 from lowering.text.files import Document
 
 _Value = TypeVar("_Value")
@@ -106,11 +106,9 @@ def read_settings(origin: str, document: Document) -> Settings:
     try:
         return Settings.model_validate(given)
     except ValidationError as error:
-        details = {detail["loc"][0]: detail["msg"] for detail in error.errors()}
-        refuse(
-            origin,
-            (f"{key} ({reprlib.repr(document.get(str(key)))}): {details[key]}" for key in details),
-        )
+        by_key = {fault.place: fault for fault in type_faults(error, lambda path: path[0])}
+        whole = {key: reprlib.repr(document.get(key)) for key in by_key}
+        refuse(origin, (fault._replace(value=whole[key]) for key, fault in by_key.items()))
         raise
 
 

@@ -7,6 +7,7 @@ from readers.gguf.writing import contents, converted, random_blocks, write_file
 from readers.running import IDS, PARITY, exported, largest_error, logits_of, random_model, recorded
 from readers.tiny import CONFIG, spec_of
 
+from lowering.readers.native import spec_document
 from lowering.targets import TARGETS
 
 BASE = {**CONFIG, "num_attention_heads": 8, "head_dim": 16}
@@ -70,7 +71,7 @@ def test_an_export_gives_the_logits_of_the_checkpoint_it_was_converted_from(case
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_looped_layout_gives_the_recorded_logits(tmp_path, target):
     session = exported(PARITY / "loop-small.gguf", tmp_path, target)
-    assert session.spec == spec_of(PARITY / "loop-small")
+    assert session.engine.manifest.spec == spec_document(spec_of(PARITY / "loop-small"))
     assert largest_error(session, *recorded("loop-small")) < 1e-3
 
 

@@ -50,7 +50,7 @@ def product_by_lanes(x, matrix):
 
 def looped_forward(out, spec, dtype, swapped=False, by_lanes=False):
     """A looped model on the export's weights, with the result of every operation in `dtype`."""
-    stored = stored_weights(out, ir.load(out / "model.onnx").graph, spec.weight_shapes())
+    stored = stored_weights(out, ir.load(out / "model.onnx").graph, spec.decoder().weight_shapes())
     w = {n: torch.tensor(s.weight.widened().whole()).to(dtype) for n, s in stored.items()}
     width, group = spec.width_per_head, spec.query_head_count // spec.key_value_head_count
 

@@ -8,6 +8,9 @@ from lowering.tools.verify.stored import Stored, stored_weights
 from lowering.tools.verify.weight_errors import check_weight
 from lowering.weights.layouts import Layout
 from lowering.weights.lazy import Weight
+from lowering.weights.roles import Parameter, Role
+
+MATRIX = Parameter("w.weight", (), Role.UP)
 
 
 def graph_of(arrays, **attributes):
@@ -60,7 +63,7 @@ def test_one_damaged_group_fails_where_plain_rounding_passes(bits, damage, loudn
 
     def check():
         stored = Stored(weight_of(held.reshape(64, -1)), bits, span=256)
-        return check_weight("w.weight", weight_of(groups.reshape(64, -1)), stored, f"int{bits}")
+        return check_weight(MATRIX, weight_of(groups.reshape(64, -1)), stored, f"int{bits}")
 
     assert not check().faults()
     held[41, 3] = damage(held[41, 3])
@@ -71,8 +74,8 @@ def test_one_damaged_group_fails_where_plain_rounding_passes(bits, damage, loudn
 def test_a_kept_weight_may_not_be_rounded():
     true = np.random.default_rng(0).standard_normal((4, 40), np.float32)
     stored = Stored(weight_of(true.astype(np.float16)))
-    assert not check_weight("w.weight", weight_of(true), stored, "fp16").faults()
-    assert check_weight("w.weight", weight_of(true), stored, "keep").faults()
+    assert not check_weight(MATRIX, weight_of(true), stored, "fp16").faults()
+    assert check_weight(MATRIX, weight_of(true), stored, "keep").faults()
 
 
 @pytest.mark.parametrize("bits", [4, 5])
@@ -82,4 +85,4 @@ def test_quiet_groups_that_share_a_span_with_a_loud_one_pass(bits, loudness):
     values[:, 32:] *= loudness
     layout, source = Layout(bits, 128, offsets=True), weight_of(values)
     held = quantize(source, layout, lambda: np.ones(256, np.float32), "w.weight")
-    assert not check_weight("w.weight", source, Stored(held, bits, span=128), "int4").faults()
+    assert not check_weight(MATRIX, source, Stored(held, bits, span=128), "int4").faults()

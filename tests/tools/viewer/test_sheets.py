@@ -19,7 +19,7 @@ def figures(request, config, tmp_path):
     else:
         folder = lowering.export(config(), tmp_path / "export", "cuda", random_weights=0)
         viewed = open_viewed_model(str(folder))
-    return {place: figure for place, (figure, _) in sheets(viewed.steps[-1], viewed.spec)}
+    return {place: figure for place, (figure, _) in sheets(viewed.steps[-1], viewed.decoder)}
 
 
 def feeding(figure, box, kind):

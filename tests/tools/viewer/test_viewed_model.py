@@ -21,7 +21,7 @@ def test_a_fault_marks_its_own_part_and_leaves_the_rest_as_configured(config):
     viewed = open_viewed_model(config(intermediate_size=-1))
     assert viewed.faults == (f"{config()}: intermediate_size (-1) is not positive",)
     assert marked(viewed) == {"Feed-forward"}
-    assert (viewed.spec.block_count, viewed.spec.loop_count) == (3, 2)
+    assert (len(viewed.decoder.blocks), viewed.decoder.loop_count) == (3, 2)
 
 
 def test_of_two_fields_that_disagree_only_one_is_replaced(config):

@@ -1,0 +1,95 @@
+"""A family says which spec its models have, and how each file format spells them."""
+
+import pkgutil
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from typing import Any, Literal
+
+from lowering.model.spec import BaseSpec, Spec
+from lowering.readers import families
+from lowering.readers.draft import Draft
+from lowering.readers.tensor_map import TensorMap
+
+Features = Mapping[str, Mapping[str, tuple[object, ...]]]
+"""For each feature, its keys and the values that leave it off. Null always does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HuggingFace:
+    """How a family's config.json and safetensors are read."""
+
+    model_types: tuple[str, ...]
+    classes: tuple[str, ...]
+    """What `architectures` may name."""
+    defaults: Mapping[str, Any]
+    """What the family's config class gives an absent key."""
+    tensors: TensorMap
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """The key for each of the spec's fields, beyond the common ones."""
+    always: tuple[str, ...] = ()
+    """The spec's flags that the family's code turns on, whatever the config says."""
+    windows: Literal["never", "by_default", "on_request"] = "never"
+    """A request is `use_sliding_window`, and applies from block `max_window_layers` on."""
+    ships_code: bool = False
+    """Whether transformers lacks the family, so that its checkpoints need an `auto_map`."""
+    unsupported: Features = field(default_factory=dict)
+    """The family's own features that we lack."""
+    is_unused: Callable[[Any, str], bool] = lambda spec, stored_name: False
+    """Whether a stored tensor has no bearing on the model that the spec describes."""
+    finish: Callable[[Draft], None] = lambda draft: None
+    """Reads the settings that no table can."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gguf:
+    """How a family's GGUF files are read."""
+
+    architecture: str
+    """The value of `general.architecture`."""
+    tensors: TensorMap
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """The key for each of the spec's fields, beyond the common ones and without the prefix."""
+    always: tuple[str, ...] = ()
+    """The spec's flags that it turns on."""
+    paired_rows: bool = False
+    """Whether the converter puts each rotary pair of query and key rows side by side."""
+    windows: bool = False
+    """Whether a window is known to be on every block."""
+    is_unused: Callable[[Any, str], bool] = lambda spec, stored_name: False
+    """Whether a stored tensor has no bearing on the model that the spec describes."""
+    recognize: Callable[[Draft, str, Collection[str]], bool] | None = None
+    """Tells the files of a family that borrows another's architecture.
+
+    It is given every file's settings, architecture and tensor names, and may add faults.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str
+    """The `architecture` of its specs."""
+    spec: type[BaseSpec] = Spec
+    """The class that holds its settings and composes its parts."""
+    hugging_face: HuggingFace
+    gguf: Gguf | None = None
+
+
+@cache
+def all_families() -> dict[str, Family]:
+    """Find the families by name. Each module in `families` holds one, as `FAMILY`."""
+    modules = pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
+    found = (import_module(module.name).FAMILY for module in modules)
+    return {family.name: family for family in found}
+
+
+def gguf_families() -> dict[str, Gguf]:
+    """Find the families that have GGUF files, by name."""
+    return {name: family.gguf for name, family in all_families().items() if family.gguf}
+
+
+def spec_class(settings: Mapping[str, Any]) -> type[BaseSpec]:
+    """Give the class of the spec that has these fields. Validation refuses an unknown family."""
+    family = all_families().get(str(settings.get("architecture")))
+    return family.spec if family else Spec
