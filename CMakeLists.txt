@@ -24,7 +24,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=fast;
 set(sources ops/kernels)
 add_library(registration OBJECT ${sources}/library.cc ${sources}/call.cc ${sources}/operands.cc)
 add_library(cpu_ops OBJECT
-  ${sources}/cpu/ops.cc ${sources}/cpu/instruction_sets.cc ${sources}/cpu/workers.cc)
+  ${sources}/cpu/ops.cc ${sources}/cpu/sequences.cc
+  ${sources}/cpu/instruction_sets.cc ${sources}/cpu/workers.cc)
 add_library(lowering_cpu MODULE)
 target_link_libraries(lowering_cpu PRIVATE registration cpu_ops)
 

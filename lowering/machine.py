@@ -39,6 +39,18 @@ def available_memory() -> int:
     return min(amounts)
 
 
+def address_budget() -> int:
+    """Return how many bytes of addresses one session may reserve for its caches, on POSIX.
+
+    That is more than the memory, as much of a short sequence's page is never touched.
+    """
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    wanted = min(8 * int(psutil.virtual_memory().total), 1 << 40)
+    return wanted if limit == resource.RLIM_INFINITY else min(wanted, limit // 4)
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """Yield this process's Linux control group and those above it, since each may set a limit.
 

@@ -41,7 +41,7 @@ def embed_bodies(model: ir.Model) -> None:
     model.functions.clear()
 
     def embed(caller: ir.Graph | ir.Function) -> None:
-        for node in caller:
+        for node in caller.all_nodes():
             if node.domain == DOMAIN and node.op_identifier() not in model.functions:
                 function = OPS[node.op_type].function()
                 embed(function)

@@ -108,7 +108,9 @@ class Op:
 
     def function(self) -> ir.Function:
         """A fresh copy of the body, to embed in a model."""
-        return ir.serde.deserialize_function(_parsed(self.body))
+        function = ir.serde.deserialize_function(_parsed(self.body))
+        function.opset_imports.update(OPSET_IMPORTS)  # onnxscript misses those of a branch's nodes
+        return function
 
 
 @cache

@@ -6,6 +6,7 @@ from models import DENSE, RUNTIMES, drawn, save_checkpoint
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import lowering
+from lowering.runtime.binding import Binding
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +33,14 @@ def opened(request, exported):
         return open_folder(exported(source, target, precision))
 
     return open_session
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of tokens in each run of a graph that updates its caches in place."""
+    sizes, run = [], Binding.run
+    monkeypatch.setattr(Binding, "run", lambda *a: sizes.append(a[1]["input_ids"].size) or run(*a))
+    return sizes
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lowering.machine import available_memory, thread_count
 from lowering.ops.library import instruction_sets, library_path
 from lowering.runtime import cuda
 from lowering.runtime.forking import fork_safe
+from lowering.runtime.pool import Pool
 from lowering.storage.integrity import refuse_if_replaced
 from lowering.storage.interface import Interface
 from lowering.storage.manifest import MANIFEST_FILE, MODEL_FILE, WEIGHTS_FILE, Manifest
@@ -50,6 +52,16 @@ class Engine:
     @property
     def interface(self) -> Interface:
         return self.manifest.interface
+
+    @cached_property
+    def has_rings(self) -> bool:
+        return bool(self.interface.rings)
+
+    @cached_property
+    def pool(self) -> Pool:
+        """The pages of all this session's caches. Threads that race to make it get the same one."""
+        pool: Pool = vars(self).setdefault("pool", Pool(self.inference, self.interface))
+        return pool
 
     @property
     def updates_in_place(self) -> bool:

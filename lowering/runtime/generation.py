@@ -1,4 +1,4 @@
-"""The token loops: one sequence with speculation, and prompts that run as a batch."""
+"""The token loops: one sequence with speculation, and prompts that run together."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -8,13 +8,11 @@ from numbers import Integral
 import numpy as np
 
 from lowering.errors import LoweringError
-from lowering.runtime.batch import Batch
 from lowering.runtime.engine import Engine
 from lowering.runtime.reply import FinishReason, Tokens
 from lowering.runtime.sampling import Sampler, Sampling
-from lowering.runtime.sequence import Sequence
+from lowering.runtime.sequence import Sequence, grouped_sequences, next_logits
 from lowering.runtime.speculation import Speculator
-from lowering.runtime.token_ids import groups_by_length, padded
 
 _MOST_SHARED_STEPS = 32  # a reply may end long before its limit
 
@@ -84,28 +82,24 @@ class Generation:
             copies[tuple(prompt)] += 1
         # Each step that a row shares saves more time than a token of padding takes.
         free_padding = min(self.max_new_tokens, _MOST_SHARED_STEPS)
-        for group in groups_by_length(list(map(len, prompts)), free_padding):
-            self._continue_rows(engine, [rows[index] for index in group])
+        for group, sequences in grouped_sequences(engine, list(map(len, prompts)), free_padding):
+            running = {sequences.pop(0): rows[index] for index in group}
+            while running and self.max_new_tokens:
+                running = self._step(running)
         return [row.replay() for row in rows]
 
-    def _continue_rows(self, engine: Engine, rows: "list[_Row]") -> None:
-        batch = Batch(engine, len(rows))
-        ids, mask = padded([row.prompt for row in rows], engine.interface.vocabulary_size)
-        while rows and self.max_new_tokens:
-            going_on = []
-            for place, logits in enumerate(batch.feed(ids, mask, scored=1)[:, 0]):
-                row = rows[place]
-                if (token := row.sampler.pick(logits)) in self.end_tokens:
-                    row.finish_reason = "stop"
-                    continue
-                row.tokens.append(token)
-                if len(row.tokens) < row.room:
-                    going_on.append(place)
-            if 0 < len(going_on) < len(rows):
-                batch.keep_rows(going_on)
-            rows = [rows[place] for place in going_on]
-            ids = np.array([row.tokens[-1:] for row in rows], np.int64)
-            mask = np.ones_like(ids)
+    def _step(self, running: "dict[Sequence, _Row]") -> "dict[Sequence, _Row]":
+        """Add a token to each row, and return those that go on. The others' caches are dropped."""
+        ids = (row.tokens[-1:] or row.prompt for row in running.values())
+        going_on, all_logits = {}, next_logits(list(running), ids)
+        for (sequence, row), logits in zip(running.items(), all_logits, strict=True):
+            if (token := row.sampler.pick(logits)) in self.end_tokens:
+                row.finish_reason = "stop"
+                continue
+            row.tokens.append(token)
+            if len(row.tokens) < row.room:
+                going_on[sequence] = row
+        return going_on
 
     def _sampler(self, prompt: list[int], copy: int = 0) -> Sampler:
         seed = np.random.SeedSequence(self.seed, spawn_key=(copy,) if copy else ())

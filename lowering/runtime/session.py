@@ -11,13 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from lowering.errors import LoweringError
 from lowering.paths import user_path
-from lowering.runtime.batch import Batch
 from lowering.runtime.engine import load_engine
 from lowering.runtime.generation import Generation
 from lowering.runtime.options import Options, read_options
 from lowering.runtime.reply import Reply, ReplyStream, Tokens, whole
-from lowering.runtime.sequence import Sequence
-from lowering.runtime.token_ids import checked_rows, groups_by_length, padded, rectangle
+from lowering.runtime.sequence import Sequence, feed_together, grouped_sequences
+from lowering.runtime.token_ids import checked_rows, rectangle
 from lowering.storage.integrity import open_export, refuse_if_replaced
 from lowering.text.chat import ChatTemplate, load_chat_template
 from lowering.text.sampling_defaults import read_sampling_defaults
@@ -62,9 +61,8 @@ class Session:
         """
         if attention_mask is None:
             rows = checked_rows(ids, self.interface.vocabulary_size)
-            if len(set(map(len, rows))) == 1:
-                return self._score(rows)
-            real = padded(rows, self.interface.vocabulary_size)[1] != 0
+            lengths = np.array([[len(row)] for row in rows])
+            real = np.arange(lengths.max(), 0, -1) <= lengths
         else:
             table, real = rectangle(ids), rectangle(attention_mask) != 0
             if real.shape != table.shape:
@@ -74,9 +72,12 @@ class Session:
             kept = (row[places] for row, places in zip(table, real, strict=True))
             rows = checked_rows(kept, self.interface.vocabulary_size)
         logits = np.zeros((*real.shape, self.interface.vocabulary_size), np.float32)
-        for group in groups_by_length(list(map(len, rows)), _FREE_PADDING):
-            for row, scored in zip(group, self._score([rows[row] for row in group]), strict=True):
-                logits[row, real[row]] = scored[-len(rows[row]) :]
+        ends = [logits[index, -len(row) :] for index, row in enumerate(rows)]
+        for group, sequences in grouped_sequences(self.engine, list(map(len, rows)), _FREE_PADDING):
+            feed_together(sequences, (rows[i] for i in group), (ends[i] for i in group))
+        for row_logits, places, end in zip(logits, real, ends, strict=True):
+            if not places[-len(end) :].all():  # its padding is not all on the left
+                row_logits[places] = end.copy()
         return logits
 
     def sequence(self) -> Sequence:
@@ -165,10 +166,6 @@ class Session:
             return load(self.engine.folder)
         finally:
             refuse_if_replaced(self.engine.folder, self.engine.manifest)
-
-    def _score(self, rows: list[NDArray[np.int64]]) -> NDArray[np.float32]:
-        ids, mask = padded(rows, self.interface.vocabulary_size)
-        return Batch(self.engine, len(rows)).feed(ids, mask, scored=ids.shape[1])
 
     def _encode(self, prompt: str) -> list[int]:
         if not isinstance(prompt, str):

@@ -1,4 +1,4 @@
-"""Users' token ids, checked and padded into a batch."""
+"""Users' token ids, checked."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,28 +13,6 @@ def checked_rows(rows: Iterable[ArrayLike], vocabulary_size: int) -> list[NDArra
     if not (checked := [_checked(row, vocabulary_size) for row in rows]):
         raise LoweringError("the batch is empty")
     return checked
-
-
-def padded(
-    rows: Iterable[ArrayLike], vocabulary_size: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Ids and mask, both [batch, tokens], with shorter rows padded on the left."""
-    checked = checked_rows(rows, vocabulary_size)
-    ids, mask = np.zeros((2, len(checked), max(map(len, checked))), np.int64)
-    for index, row in enumerate(checked):
-        ids[index, -len(row) :], mask[index, -len(row) :] = row, 1
-    return ids, mask
-
-
-def groups_by_length(lengths: list[int], free_padding: int) -> list[list[int]]:
-    """Sort rows, by their indices, into batches of similar lengths. Padding costs as tokens do."""
-    groups: list[list[int]] = []
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        padded_at_most = lengths[row] + lengths[row] // 4 + free_padding
-        if not groups or lengths[groups[-1][0]] > padded_at_most:
-            groups.append([])
-        groups[-1].append(row)
-    return groups
 
 
 def rectangle(rows: object) -> NDArray[Any]:

@@ -3,13 +3,16 @@
 from functools import partial
 
 from lowering.choices import Precision
+from lowering.ops.cache.in_place import CACHED_ATTENTION
 from lowering.ops.cache.loop_attention import LOOP_ATTENTION
 from lowering.ops.catalog import CACHE_OPS, CPU_OPS, MODEL_OPS
-from lowering.ops.model.attention import SPLIT_HEADS
+from lowering.ops.model.attention import ATTENTION, SPLIT_HEADS
 from lowering.ops.model.linear import EMBEDDING, LINEAR
+from lowering.ops.model.positions import LAST_POSITIONS
 from lowering.passes.caches.add_caches import add_in_place_caches
 from lowering.passes.caches.choose_cache_type import choose_cache_type
 from lowering.passes.caches.move_padding import move_padding
+from lowering.passes.caches.pack_sequences import pack_sequences
 from lowering.passes.caches.trim_positions import trim_positions
 from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
@@ -27,12 +30,14 @@ def _passes(precision: Precision) -> list[Pass]:
         partial(move_padding, to_the_left=True),
         partial(add_in_place_caches, choose_type=choose_cache_type),
         partial(trim_positions, spare_slots=SPARE_SLOTS, padded_on_the_right=False),
+        partial(pack_sequences, spare_slots=SPARE_SLOTS),
         pack_panels,
         pad_rotary_table,
     ]
 
 
-_LEGAL = (MODEL_OPS | CACHE_OPS | CPU_OPS) - {LINEAR, EMBEDDING, SPLIT_HEADS, LOOP_ATTENTION}
+_REPLACED = {LINEAR, EMBEDDING, SPLIT_HEADS, ATTENTION, CACHED_ATTENTION, LAST_POSITIONS}
+_LEGAL = (MODEL_OPS | CACHE_OPS | CPU_OPS) - _REPLACED - {LOOP_ATTENTION}
 
 CPU = Target(
     provider="cpu",

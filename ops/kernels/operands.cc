@@ -34,34 +34,26 @@ GatedResidualOperands gated_residual_operands(const Call& call) {
   return {a, b, gate, call.output(0, a.shape, a.type), gate.shape.size(), a.shape[2] / heads};
 }
 
-Index kept_positions(const Call& call, const Tensor& x) {
-  const Index wanted = *call.input("wanted", 0).integers();
-  const Index to_follow = *call.input("tokens_to_follow", 0).integers();
+Index kept_count(const Call& call, Index tokens, Index wanted, Index to_follow) {
   const Index extra = call.integer("extra");
   call.require(
       std::min({wanted, to_follow, extra}) >= 0 && std::max(wanted, extra) < Index{1} << 62,
       "counts that are not negative");
-  return std::clamp<Index>(wanted + extra - to_follow, 0, x.shape[1]);
+  return std::clamp<Index>(wanted + extra - to_follow, 0, tokens);
+}
+
+Index kept_positions(const Call& call, const Tensor& x) {
+  return kept_count(call, x.shape[1], *call.input("wanted", 0).integers(),
+                    *call.input("tokens_to_follow", 0).integers());
 }
 
 Index query_group(const Call& call, const Tensor& query, const Tensor& keys, const Tensor& values) {
-  const auto [batch, heads, _, head_width] = keys.shape.axes;
+  const Index heads = keys.shape[1], head_width = keys.shape[3];
   call.require(keys.shape == values.shape && keys.type == values.type, "keys and values alike");
-  call.require(query.shape[0] == batch, "one batch size");
   call.require(query.shape[2] > 0 && divides(head_width, query.shape[2]) &&
                    divides(heads, query.shape[2] / head_width),
                "query heads that divide among the cache's heads");
   return query.shape[2] / head_width / heads;
-}
-
-Index appended_tokens(const Call& call, const Tensor& query, const Tensor& key, const Tensor& value,
-                      const Tensor& keys) {
-  const auto [batch, heads, _, head_width] = keys.shape.axes;
-  const Index appended = key.shape[1];
-  call.require(key.shape == Shape{batch, appended, heads * head_width} && value.shape == key.shape,
-               "new keys and values with the cache's heads");
-  call.require(query.shape[1] <= appended, "a new key for each query");
-  return appended;
 }
 
 }  // namespace lowering

@@ -25,14 +25,13 @@ struct GatedResidualOperands {
 };
 GatedResidualOperands gated_residual_operands(const Call& call);
 
+// How many of a chunk's tokens stay, by these counts and the attribute `extra`.
+Index kept_count(const Call& call, Index tokens, Index wanted, Index to_follow);
+
 // How many of x's positions stay, by the inputs `wanted` and `tokens_to_follow`.
 Index kept_positions(const Call& call, const Tensor& x);
 
 // How many query heads share each head of this cache.
 Index query_group(const Call& call, const Tensor& query, const Tensor& keys, const Tensor& values);
-
-// How many tokens `key` and `value` add to a cache of these keys.
-Index appended_tokens(const Call& call, const Tensor& query, const Tensor& key, const Tensor& value,
-                      const Tensor& keys);
 
 }  // namespace lowering

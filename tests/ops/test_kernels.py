@@ -1,6 +1,7 @@
 """Each kernel against its op's body."""
 
 import functools
+import inspect
 
 import numpy as np
 import pytest
@@ -27,9 +28,24 @@ def tolerance(name, case, wanted):
         return 1.5e-3
     if name == "QuantizedLinear" and case.attributes["bits"] > 4 and tokens >= 96:
         return 1.5e-3 * wanted.std(axis=(0, 1)).max()
-    if "Attention" in name and case.inputs[-2].itemsize == 2 and case.inputs[0].shape[1] > 17:
+    if "Attention" in name and cache_of(case).itemsize == 2 and most_queries(name, case) > 17:
         return 1.5e-3
     return 2e-5
+
+
+def cache_of(case):
+    return next(array for array in case.inputs if array.ndim == 4)
+
+
+def tables_of(name, case):
+    """Those of the inputs that say how packed sequences share out the tokens."""
+    names = inspect.signature(OPS[name].body).parameters
+    return [array for n, array in zip(names, case.inputs, strict=False) if "sequences" in n]
+
+
+def most_queries(name, case):
+    tables = tables_of(name, case)
+    return tables[0][:, 0].max() if tables and tables[0].size else case.inputs[0].shape[1]
 
 
 def test_the_library_was_built_for_this_processor():
@@ -78,6 +94,10 @@ def test_a_kernel_takes_no_tokens_at_all(name):
     case, expected = sample(name, 3)
     rows = case.inputs[0].shape[:2]
     per_token = [a.ndim == 3 and a.dtype == np.float32 and a.shape[:2] == rows for a in case.inputs]
-    inputs = [a[:, :0] if cut else a for a, cut in zip(case.inputs, per_token, strict=True)]
+    if name.startswith("Cached"):
+        per_token[1:3] = True, True
+    inputs = [a[:, :0] if cut else a.copy() for a, cut in zip(case.inputs, per_token, strict=True)]
+    for table in tables_of(name, Case(inputs)):
+        table[:, 0] = 0
     output, *_ = run_op(OPS[name], Case(inputs, case.attributes), kernels=True)
     assert output.shape == (rows[0], 0, expected[0].shape[2])

@@ -5,7 +5,6 @@ import pytest
 from models import DENSE, LOOPED, RUNTIMES, WINDOWED
 
 import lowering
-from lowering.runtime.cache import Cache
 from lowering.runtime.speculation import Speculator
 
 # With no ids beyond the tokenizer's, each token is one character.
@@ -22,14 +21,6 @@ def session_of(talker, tmp_path):
         return open_folder(folder)
 
     return make
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The number of tokens in each run of the graph."""
-    sizes, run = [], Cache.run
-    monkeypatch.setattr(Cache, "run", lambda *a: sizes.append(a[1]["input_ids"].size) or run(*a))
-    return sizes
 
 
 def greedy(session, prompt, count):

@@ -1,19 +1,30 @@
 """Wherever a call is interrupted, its sequence is as before the call or as after it."""
 
+import collections
+
 import numpy as np
 import pytest
 from interrupts import at_every_line
 from models import DENSE, LOOPED
 
 import lowering
-from lowering.runtime import batch, buffers
+from lowering.runtime import buffers, cache, pool
 
 IDS = np.random.default_rng(0).integers(97, size=400).tolist()
+FORKS = collections.deque(maxlen=1000)  # kept, as Python ignores an interrupt while it frees one
+
+
+def fork_and_step(sequence):
+    FORKS.append(sequence.fork())
+    sequence.feed(IDS[30:31])
+
+
 CALLS = {
     # name: tokens at the start, the call, tokens at the end
     "the first feed": (0, lambda sequence: sequence.feed(IDS[:30]), 30),
     "a step": (30, lambda sequence: sequence.feed(IDS[30:31]), 31),
     "growth, in chunks": (200, lambda sequence: sequence.score(IDS[200:300]), 300),
+    "a step after a fork": (30, fork_and_step, 31),
     "a short rewind": (60, lambda sequence: sequence.rewind(50), 50),
     "a rewind past the ring": (60, lambda sequence: sequence.rewind(20), 20),
 }
@@ -28,7 +39,7 @@ CALLS = {
 def test_an_interrupt_at_any_line_leaves_a_true_sequence(
     exported, monkeypatch, spec, target, kernels, call
 ):
-    monkeypatch.setitem(batch._CHUNK_TOKENS, "cpu", 64)
+    monkeypatch.setitem(cache.CHUNK_TOKENS, "cpu", 64)
     session = lowering.Session(exported(spec, target), threads=1, kernels=kernels)
     wanted, (before, act, after) = session.logits([IDS])[0], CALLS[call]
 
@@ -47,10 +58,9 @@ def test_an_interrupt_at_any_line_leaves_a_true_sequence(
     assert stops >= 3
 
 
-@pytest.mark.parametrize("target", ["cpu", "ort"])
 @pytest.mark.parametrize("granted", range(4))
-def test_a_cache_that_cannot_grow_still_serves_what_fits(exported, monkeypatch, target, granted):
-    session = lowering.Session(exported(DENSE, target), threads=1)
+def test_a_cache_that_cannot_grow_still_serves_what_fits(exported, monkeypatch, granted):
+    session = lowering.Session(exported(DENSE, "ort"), threads=1)
     wanted, sequence = session.logits([IDS])[0], session.sequence()
     sequence.feed(IDS[:100])
     grants, resized = iter(range(granted)), buffers.HostBuffer.resized
@@ -64,3 +74,18 @@ def test_a_cache_that_cannot_grow_still_serves_what_fits(exported, monkeypatch, 
     with pytest.raises(MemoryError):
         sequence.feed(IDS[100:])
     np.testing.assert_allclose(sequence.feed(IDS[100:110]), wanted[109], atol=1e-4)
+
+
+@pytest.mark.parametrize("spec", [DENSE, LOOPED])
+def test_a_full_pool_still_serves_what_fits_and_what_is_given_back(exported, monkeypatch, spec):
+    wanted = lowering.Session(exported(spec), threads=1).logits([IDS])[0]
+    monkeypatch.setattr(pool, "_MOST_PAGES", 4)
+    session = lowering.Session(exported(spec), threads=1)
+    sequence, other = session.sequence(), session.sequence()
+    sequence.feed(IDS[:100])
+    other.feed(IDS[:100])
+    with pytest.raises(MemoryError, match="hold 512 tokens"):
+        sequence.feed(IDS[100:])
+    np.testing.assert_allclose(sequence.feed(IDS[100:110]), wanted[109], atol=1e-4)
+    del other
+    np.testing.assert_allclose(sequence.feed(IDS[110:]), wanted[-1], atol=1e-4)

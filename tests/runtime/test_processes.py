@@ -56,3 +56,13 @@ def test_the_user_s_own_choice_on_telemetry_stands():
     script = "import os, lowering; print(os.environ['ORT_DISABLE_TELEMETRY'])"
     assert python(script) == "1\n"
     assert python(script, ORT_DISABLE_TELEMETRY="0") == "0\n"
+
+
+def test_a_session_runs_within_a_limit_on_address_space(exported):
+    script = """
+import resource, sys, lowering, psutil
+session = lowering.Session(sys.argv[1], threads=1)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 30), -1))
+session.logits([range(90)])
+"""
+    python(script, exported(LOOPED))

@@ -13,7 +13,6 @@ from models import DENSE
 
 import lowering
 from lowering import LoweringError
-from lowering.runtime.cache import Cache
 from lowering.runtime.sampling import Sampling
 from lowering.text.sampling_defaults import SamplingDefaults, read_sampling_defaults
 
@@ -177,17 +176,18 @@ def test_a_wrong_argument_is_named(session, call, message):
         call(session)
 
 
-def test_one_long_prompt_does_not_pad_a_hundred_short_ones(session, monkeypatch):
+@pytest.mark.parametrize("target", ["cpu", "ort"])
+def test_one_long_prompt_does_not_pad_a_hundred_short_ones(talker, tmp_path, passes, target):
+    session = lowering.Session(lowering.export(talker(SPEC), tmp_path / "out", target), threads=1)
     prompts = [f"n{number}" for number in range(100)]
     prompts.insert(40, "long " * 100)
     rows = list(map(session.tokenizer.encode, prompts))
     alone = [session.generate(prompt, 4) for prompt in prompts]
-    fed, run = [], Cache.run
-    monkeypatch.setattr(Cache, "run", lambda *a: fed.append(a[1]["input_ids"].size) or run(*a))
+    passes.clear()
     assert session.generate(prompts, 4) == alone
     logits = session.logits(rows)
-    assert sum(fed) < 2 * 1.1 * sum(map(len, rows)) + 4 * len(rows)
-    assert len(fed) <= 10
+    assert sum(passes) < 2 * 1.1 * sum(map(len, rows)) + 4 * len(rows)
+    assert len(passes) <= 10
     for row in (0, 40, 100):
         wanted = session.logits([rows[row]])[0]
         np.testing.assert_allclose(logits[row, -len(wanted) :], wanted, atol=1e-4)

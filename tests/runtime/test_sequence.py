@@ -1,34 +1,12 @@
 """Caches, rings, trimming and rewinding, against the graph that has none of them."""
 
-import dataclasses
-import functools
-
 import numpy as np
-import onnx_ir as ir
-import onnxruntime
 import pytest
-from models import DENSE, LOOPED, WINDOWED
+from models import DENSE, LOOPED
+from uncached import IDS, SPECS, plain_logits
 
 import lowering
-from lowering.runtime.cache import Cache
-
-SPECS = {
-    "dense": DENSE,
-    "windowed": WINDOWED,
-    "some-windowed": dataclasses.replace(WINDOWED, block_count=3, windowed_blocks=(0, 2)),
-    "looped": LOOPED,
-    "three-loops": dataclasses.replace(LOOPED, loop_count=3, loop_window=300),
-}
-IDS = np.random.default_rng(0).integers(97, size=1150)
-
-
-@functools.cache
-def plain_logits(spec):
-    """From the builder's graph as it is, before any pass."""
-    model = ir.to_proto(lowering.build(spec)).SerializeToString()
-    ids = IDS[None]
-    inputs = {"attention_mask": np.ones_like(ids), "position_ids": np.arange(len(IDS))[None]}
-    return onnxruntime.InferenceSession(model).run(None, {"input_ids": ids, **inputs})[0][0]
+from lowering.runtime.cache import Feed
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -57,27 +35,24 @@ def test_rows_padded_by_more_than_a_chunk_equal_their_solo_runs(opened):
     np.testing.assert_allclose(got[1, -40:], plain_logits(LOOPED)[:40], atol=1e-4)
 
 
-def test_taking_back_sixteen_tokens_runs_nothing_again(exported, monkeypatch):
+def test_taking_back_sixteen_tokens_runs_nothing_again(exported, passes):
     sequence = lowering.Session(exported(LOOPED)).sequence()
     sequence.feed(IDS[:200])
     sequence.rewind(184)
-    fed, run = [], Cache.run
-    monkeypatch.setattr(Cache, "run", lambda *a: fed.append(a[1]["input_ids"].size) or run(*a))
+    passes.clear()
     np.testing.assert_allclose(sequence.feed([IDS[184]]), plain_logits(LOOPED)[184], atol=1e-4)
-    assert fed == [1]
+    assert passes == [1]
 
 
 def test_an_interrupted_feed_appends_nothing_and_spoils_nothing(opened, monkeypatch):
     sequence = opened(LOOPED).sequence()
     sequence.feed(IDS[:50])
-    run = Cache.run
 
-    def interrupted(*arguments):
-        run(*arguments)
+    def interrupted(*_):  # once the graph has run
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Cache, "run", interrupted)
+        patch.setattr(Feed, "keep", interrupted)
         with pytest.raises(KeyboardInterrupt):
             sequence.feed(IDS[500:600])
     assert len(sequence) == 50

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 import lowering
-from lowering.runtime.batch import Batch
+from lowering.runtime.sequence import grouped_sequences, next_logits
 
 Rates = dict[str, float]
 
@@ -31,11 +31,12 @@ class OurEngine:
         self.restart()
 
     def restart(self) -> None:
-        self._batch = Batch(self.session.engine, self._rows)
+        self._groups = list(grouped_sequences(self.session.engine, [1] * self._rows, 0))
 
     def feed(self, ids: list[int]) -> None:
-        rows = np.array([ids] * self._rows, np.int64)
-        self._batch.feed(rows, np.ones_like(rows), scored=1)
+        row = np.array(ids)
+        for _, sequences in self._groups:
+            next_logits(sequences, [row] * len(sequences))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from lowering.errors import LoweringError
 from lowering.model.spec import BaseSpec
-from lowering.runtime.token_ids import padded
+from lowering.runtime.token_ids import checked_rows
 from lowering.text.files import read_text
 from lowering.text.tokenizer import load_tokenizer
 
@@ -62,7 +62,7 @@ def choose_probe(folder: Path, spec: BaseSpec, text: Path | None, tokens: int | 
         tokens = min(wanted, max(context - min(_STEPS, context // 4), window + 1))
     ids = ids[:tokens]
     prompt = ids + np.random.default_rng(0).integers(spec.vocabulary_size, size=tokens).tolist()
-    padded([prompt], spec.vocabulary_size)
+    checked_rows([prompt], spec.vocabulary_size)
     return Probe(prompt[:tokens], len(ids), min(_STEPS, context - tokens))
 
 

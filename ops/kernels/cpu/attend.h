@@ -26,15 +26,29 @@ struct Attended {
         total(highest + rows) {}
 };
 
-template <class T>
+// Where a head's key or value for this column lies in its half of the pool.
+Index offset_of(const Cache& cache, Index head, Index column) {
+  const Index slot = column % cache.slots, page = cache.pages[slot / cache.page_slots];
+  return ((page * cache.heads + head) * cache.page_slots + slot % cache.page_slots) *
+         cache.head_width;
+}
+
 struct Span {
   const float* queries;              // [tokens * group, head_width], already scaled
   Index first_query, tokens, group;  // the first query's column
-  const T *keys, *values;            // [slots, head_width]
-  const int64_t* mask;               // [columns]
-  Index slots, head_width, reach;
+  const Cache& cache;
+  const int64_t* mask;  // [columns], or null
+  Index head, head_width, reach;
   Index begin, end;  // columns
   bool step;         // a token and its guesses, not part of a prompt
+};
+
+// Columns that lie together in one page.
+template <class T>
+struct KeyBlock {
+  const T *keys, *values;  // [count, head_width]
+  const T* next_keys;
+  Index column, count;
 };
 
 // The first `width` channels of values[count, head_width] -> panel[count, kPanelWidth].
@@ -89,40 +103,42 @@ Index attend_scratch_floats(Index rows, Index head_width) {
 }
 
 template <class T>
-void score_block(const Span<T>& s, Index column, Index count, const LeftSide& queries, bool rounded,
+void score_block(const Span& s, const KeyBlock<T>& block, const LeftSide& queries, bool rounded,
                  Rows<float> scores, float* panel) {
   const Index rows = s.tokens * s.group, head_width = s.head_width;
+  const Index column = block.column, count = block.count;
   for (Index key = 0; key < count; key += kPanelWidth) {
-    const Index at = ((column + key) % s.slots) * head_width;
+    const Index at = key * head_width;
     const Index first = most(0, column + key - s.first_query) * s.group;  // earlier rows see none
     if (s.step) {
-      Upcoming keys{s.keys + at + 8 * head_width, head_width * Index{sizeof(T)}};
-      Upcoming values{s.values + at, keys.step};
+      Upcoming keys{block.keys + at + 8 * head_width, head_width * Index{sizeof(T)}};
+      Upcoming values{block.values + at, keys.step};
       for (Index row = first; row < rows; row += kTileRows, keys = values = {}) {
         with_constant<kTileRows>(rows - row, [&]<int kRows>() {
-          score_by_dots<kRows>(scores.from(row, key), queries.values.from(row), s.keys + at,
+          score_by_dots<kRows>(scores.from(row, key), queries.values.from(row), block.keys + at,
                                count - key, keys, values);
         });
       }
       continue;
     }
-    keys_to_panel(s.keys + at, count - key, head_width, panel);
+    keys_to_panel(block.keys + at, count - key, head_width, panel);
     for (Index row = first; row < rows; ++row) {
       // So short a memset would be a slow string instruction.
       for (int v = 0; v < kPanelVectors; ++v)
         store(opaque(scores[row] + key) + v * kLanes, Floats{});
     }
     queries.multiply(rounded, scores.from(0, key), first, panel, head_width,
-                     {s.values + at, kPanelWidth * sizeof(T)});
+                     {block.values + at, kPanelWidth * sizeof(T)});
   }
 }
 
-template <class T>
-void weigh_block(const Span<T>& s, Index column, Index count, Rows<float> scores,
+void weigh_block(const Span& s, Index column, Index count, Rows<float> scores,
                  const Attended& attended) {
   const Index width = round_up(count, kPanelWidth);
   int32_t real[kKeyBlock], all_real = -(count == width);
-  for (Index key = 0; key < count; ++key) all_real &= real[key] = -(s.mask[column + key] != 0);
+  for (Index key = 0; key < count; ++key) {
+    all_real &= real[key] = -(!s.mask || s.mask[column + key] != 0);
+  }
   for (Index key = count; key < width; ++key) real[key] = 0;
   for (Index token = 0, row = 0; token < s.tokens; ++token) {
     const Index own = s.first_query + token - column, first = own - s.reach + 1;
@@ -136,14 +152,13 @@ void weigh_block(const Span<T>& s, Index column, Index count, Rows<float> scores
 }
 
 template <class T>
-void gather_block(const Span<T>& s, Index column, Index count, const LeftSide& weights,
-                  bool rounded, const Attended& attended, float* panel) {
-  const Index rows = s.tokens * s.group, head_width = s.head_width,
-              at = column % s.slots * head_width;
+void gather_block(const Span& s, const KeyBlock<T>& block, const LeftSide& weights, bool rounded,
+                  const Attended& attended, float* panel) {
+  const Index rows = s.tokens * s.group, head_width = s.head_width, count = block.count;
   for (Index channel = 0; channel < head_width; channel += kPanelWidth) {
     const Rows<float> sums = attended.values.from(0, channel);
-    const Rows<const T> values{s.values + at + channel, head_width};
-    const Upcoming next_keys{s.keys + at + count * (head_width + channel), kPanelWidth * sizeof(T)};
+    const Rows<const T> values{block.values + channel, head_width};
+    const Upcoming next_keys{block.next_keys + count * channel, kPanelWidth * sizeof(T)};
     if (s.step && channel + kPanelWidth <= head_width) {
       add_float_product(sums, weights.values, rows, values, count, next_keys);
     } else {
@@ -154,7 +169,7 @@ void gather_block(const Span<T>& s, Index column, Index count, const LeftSide& w
 }
 
 template <class T>
-void attend(const Span<T>& s, const Attended& attended, float* scratch) {
+void attend(const Span& s, const Attended& attended, float* scratch) {
   const Index rows = s.tokens * s.group;
   const Rows<float> scores{scratch, kKeyBlock};
   const LeftSide queries({s.queries, s.head_width}, rows, scores[rows]);
@@ -168,14 +183,18 @@ void attend(const Span<T>& s, const Attended& attended, float* scratch) {
     attended.highest[row] = -__FLT_MAX__;
     attended.total[row] = 0;
   }
+  const T *keys = static_cast<T*>(s.cache.keys), *values = static_cast<T*>(s.cache.values);
+  Index next = offset_of(s.cache, s.head, s.begin);
   for (Index column = s.begin, count; column < s.end; column += count) {
-    count =
-        least(least(kKeyBlock - column % kKeyBlock, s.end - column), s.slots - column % s.slots);
+    const Index left_in_page = s.cache.page_slots - column % s.cache.page_slots, at = next;
+    count = least(least(kKeyBlock - column % kKeyBlock, s.end - column), left_in_page);
+    next = offset_of(s.cache, s.head, column + count);
+    const KeyBlock<T> block{keys + at, values + at, keys + next, column, count};
     const bool rounded = may_round && count == kKeyBlock && column + count <= s.first_query;
-    score_block(s, column, count, queries, rounded, scores, panel);
+    score_block(s, block, queries, rounded, scores, panel);
     weigh_block(s, column, count, scores, attended);
     if (rounded) weights.round<false>(count);  // a weight too small to round matters as little
-    gather_block(s, column, count, weights, rounded, attended, panel);
+    gather_block(s, block, weights, rounded, attended, panel);
   }
 }
 

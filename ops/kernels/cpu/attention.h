@@ -1,4 +1,6 @@
-// Attention over a cache: append the new keys, and share the queries out among the threads.
+// Attention over caches: append the new keys, and share the queries out among the threads.
+//
+// Each sequence is divided by its own sizes alone, so its result does not depend on the others.
 #pragma once
 
 #include "attend.h"
@@ -12,113 +14,171 @@ constexpr Index kTileQueryRows = 192;
 // bit, whether it comes alone or with guesses after it.
 constexpr Index kSpanKeys = 2 * kKeyBlock;
 
-// `head` counts through the batch.
-template <class T>
-T* slot_of(void* half, const Cache& cache, Index head, Index column) {
-  return static_cast<T*>(half) + (head * cache.slots + column % cache.slots) * cache.head_width;
+// Amounts of work and of scratch memory. Those of the sequences follow one another.
+struct Shares {
+  Index appends, tasks, part_floats, staged_values;
+};
+
+// How one sequence's work is divided.
+struct Plan {
+  Shares first;
+  Cache visible;  // what its queries read: its own cache, or a wider copy
+  bool widened, step;
+  Index tile_tokens, tiles, span_keys, first_span, spans, attended_floats;
+};
+
+// Plans a sequence's work after `total`, and adds it to that.
+Plan plan_of(const AttentionProblem& p, const Sequence& s, Shares& total) {
+  static constexpr int64_t kOnlyPage = 0;
+  Plan plan{};
+  plan.first = total;
+  // A chunk longer than a ring's spare slots would overwrite keys that its first queries need.
+  const Index needed = least(s.columns, s.appended + s.reach - 1);
+  plan.widened = s.queries > 0 && needed > s.cache.slots;
+  plan.visible = s.cache;
+  if (plan.widened) {
+    plan.visible = {nullptr, nullptr, &kOnlyPage, p.heads, needed, p.head_width, needed};
+    total.staged_values += 2 * p.heads * needed * p.head_width;
+  }
+  total.appends += least(s.appended, plan.visible.slots);
+  if (s.queries == 0) return plan;
+
+  plan.step = s.queries <= kMostStepTokens;
+  plan.tile_tokens = plan.step ? s.queries : least(s.queries, most(1, kTileQueryRows / p.group));
+  plan.tiles = divide_up(s.queries, plan.tile_tokens);
+  plan.span_keys = plan.step ? kSpanKeys : s.columns;
+  plan.first_span = most(0, s.columns - s.queries - s.reach + 1) / plan.span_keys;
+  plan.spans = divide_up(s.columns, plan.span_keys) - plan.first_span;
+  plan.attended_floats = Attended::floats(plan.tile_tokens * p.group, p.head_width);
+  total.tasks += p.heads * plan.tiles * plan.spans;
+  if (plan.spans > 1) total.part_floats += p.heads * plan.spans * plan.attended_floats;
+  return plan;
 }
 
-template <class T>
-void append(const AttentionProblem& p, const Cache& cache, const Workers& workers) {
-  const Index kept = least(p.appended, cache.slots), width = cache.heads * cache.head_width;
-  for_each_row(workers, cache.batch * kept, 2 * width, [&](Index i) {
-    const Index sequence = i / kept, age = i % kept + 1, column = p.columns - age;
-    for (Index h = 0, head = sequence * cache.heads; h < cache.heads; ++h, ++head) {
-      const Index from = ((sequence + 1) * p.appended - age) * width + h * cache.head_width;
-      convert(p.new_keys + from, slot_of<T>(cache.keys, cache, head, column), cache.head_width);
-      convert(p.new_values + from, slot_of<T>(cache.values, cache, head, column), cache.head_width);
-    }
-  });
+// The sequence whose share holds this one of all the appends or tasks.
+Index owner_of(Index item, Index Shares::* kind, const Plan* plans, Index count) {
+  Index low = 0;
+  for (Index high = count; high - low > 1;) {
+    const Index middle = (low + high) / 2;
+    (plans[middle].first.*kind <= item ? low : high) = middle;
+  }
+  return low;
 }
 
-// A ring of `slots` slots, holding the columns of p.cache that the new tokens can still see.
+// Places a wider cache at `memory`, with the earlier columns that the new tokens can still see.
 template <class T>
-Cache widened(const AttentionProblem& p, Index slots) {
-  Cache wide = p.cache;
-  const Index heads = wide.batch * wide.heads, size = heads * slots * wide.head_width;
-  wide.slots = slots;
-  wide.keys = scratch<T>(Scratch::kStaging, 2 * size);
-  wide.values = static_cast<T*>(wide.keys) + size;
-  for (Index head = 0; head < heads; ++head) {
-    for (Index column = p.columns - slots; column < p.columns - p.appended; ++column) {
-      for (void* Cache::*half : {&Cache::keys, &Cache::values}) {
-        std::memcpy(slot_of<T>(wide.*half, wide, head, column),
-                    slot_of<T>(p.cache.*half, p.cache, head, column), wide.head_width * sizeof(T));
+void widen(const Sequence& s, Cache& wide, T* memory) {
+  wide.keys = memory;
+  wide.values = memory + wide.heads * wide.slots * wide.head_width;
+  for (Index head = 0; head < wide.heads; ++head) {
+    for (Index column = s.columns - wide.slots; column < s.columns - s.appended; ++column) {
+      const Index from = offset_of(s.cache, head, column), to = offset_of(wide, head, column);
+      for (void* Cache::* half : {&Cache::keys, &Cache::values}) {
+        std::memcpy(static_cast<T*>(wide.*half) + to, static_cast<T*>(s.cache.*half) + from,
+                    wide.head_width * sizeof(T));
       }
     }
   }
-  return wide;
 }
 
+// Stores one new token's keys and values. The last token's age is 1.
 template <class T>
-void attend_all(const AttentionProblem& p, const Cache& cache, const Workers& workers) {
-  const Index heads = cache.batch * cache.heads, head_width = cache.head_width;
-  const bool step = p.queries <= kMostStepTokens;
-  const Index tile_tokens = step ? p.queries : least(p.queries, most(1, kTileQueryRows / p.group));
-  const Index tiles = divide_up(p.queries, tile_tokens), tile_rows = tile_tokens * p.group;
-  const Index span_keys = step ? kSpanKeys : p.columns;
-  const Index first_span = most(0, p.columns - p.queries - p.reach + 1) / span_keys;
-  const Index spans = divide_up(p.columns, span_keys) - first_span;
-  const Index attended_floats = Attended::floats(tile_rows, head_width);
-  float* parts = scratch<float>(Scratch::kShared, spans > 1 ? heads * spans * attended_floats : 0);
+void append(const Sequence& s, const Cache& cache, Index age) {
+  const Index width = cache.head_width;
+  Index from = (s.appended - age) * cache.heads * width, to = offset_of(cache, 0, s.columns - age);
+  for (Index head = 0; head < cache.heads; ++head, from += width, to += cache.page_slots * width) {
+    convert(s.new_keys + from, static_cast<T*>(cache.keys) + to, width);
+    convert(s.new_values + from, static_cast<T*>(cache.values) + to, width);
+  }
+}
 
-  // Where a tile's row lies in the query and in the output.
-  auto place = [&](Index head, Index first_token, Index row) {
-    const Index token = head / cache.heads * p.queries + first_token + row / p.group;
-    return ((token * cache.heads + head % cache.heads) * p.group + row % p.group) * head_width;
-  };
-  auto finish = [&](float* memory, Index head, Index first_token, Index rows) {
+// The queries of a run of tokens that share one cached head.
+struct Tile {
+  Index head, first_token, rows;
+
+  // Where a row lies in its sequence's query and output.
+  Index place(const AttentionProblem& p, Index row) const {
+    const Index token = first_token + row / p.group;
+    return ((token * p.heads + head) * p.group + row % p.group) * p.head_width;
+  }
+
+  void finish(const AttentionProblem& p, float* memory, Index spans, float* output) const {
     for (Index row = 0; row < rows; ++row) {
-      finish_row(memory, spans, rows, head_width, row, p.output + place(head, first_token, row));
+      finish_row(memory, spans, rows, p.head_width, row, output + place(p, row));
     }
-  };
+  }
+};
 
-  workers.for_each(heads * tiles * spans, [&](Index task) {
-    // Later tiles see more keys, so they go first.
-    const Index head = task / spans / tiles, tile = tiles - 1 - task / spans % tiles;
-    const Index first_token = tile * tile_tokens, first_query = p.columns - p.queries + first_token;
-    const Index tokens = least(tile_tokens, p.queries - first_token), rows = tokens * p.group;
-    const Index work_floats = attend_scratch_floats(rows, head_width);
-    float* work = scratch<float>(Scratch::kTask, work_floats + attended_floats + rows * head_width);
-    float* memory = spans > 1 ? parts + task * attended_floats : work + work_floats;
-    float* queries = work + work_floats + attended_floats;
+// One span of keys for one tile. Where there are several spans, its result is left in `parts`.
+template <class T>
+void run_task(const AttentionProblem& p, const Sequence& s, const Plan& plan, Index task,
+              float* parts) {
+  // Later tiles see more keys, so they go first.
+  const Index spans = plan.spans, head_width = p.head_width;
+  const Index first_token = (plan.tiles - 1 - task / spans % plan.tiles) * plan.tile_tokens;
+  const Index tokens = least(plan.tile_tokens, s.queries - first_token), rows = tokens * p.group;
+  const Tile tile{task / spans / plan.tiles, first_token, rows};
+  const Index work_floats = attend_scratch_floats(rows, head_width);
+  float* work =
+      scratch<float>(Scratch::kTask, work_floats + plan.attended_floats + rows * head_width);
+  float* memory = spans > 1 ? parts + task * plan.attended_floats : work + work_floats;
+  float* queries = work + work_floats + plan.attended_floats;
 
-    const float scale = 1 / __builtin_sqrtf(head_width);
-    for (Index row = 0; row < rows; ++row) {
-      const float* query = p.query + place(head, first_token, row);
-      for_each_vector(head_width, [&](Index i, Index n) {
-        store(queries + row * head_width + i, load(query + i, n) * scale, n);
-      });
-    }
-    const Index begin = (first_span + task % spans) * span_keys;
-    attend<T>({queries, first_query, tokens, p.group, slot_of<T>(cache.keys, cache, head, 0),
-               slot_of<T>(cache.values, cache, head, 0), p.mask + head / cache.heads * p.columns,
-               cache.slots, head_width, p.reach, most(begin, first_query - p.reach + 1),
-               least(begin + span_keys, first_query + tokens), step},
-              Attended(memory, rows, head_width), work);
-    if (spans == 1) finish(memory, head, first_token, rows);
-  });
-
-  if (spans == 1) return;
-  for_each_row(workers, heads, spans * attended_floats, [&](Index head) {
-    finish(parts + head * spans * attended_floats, head, 0, tile_rows);
-  });
+  const float scale = 1 / __builtin_sqrtf(head_width);
+  for (Index row = 0; row < rows; ++row) {
+    const float* query = s.query + tile.place(p, row);
+    for_each_vector(head_width, [&](Index i, Index n) {
+      store(queries + row * head_width + i, load(query + i, n) * scale, n);
+    });
+  }
+  const Index first_query = s.columns - s.queries + first_token;
+  const Index begin = (plan.first_span + task % spans) * plan.span_keys;
+  attend<T>({queries, first_query, tokens, p.group, plan.visible, s.mask, tile.head, head_width,
+             s.reach, most(begin, first_query - s.reach + 1),
+             least(begin + plan.span_keys, first_query + tokens), plan.step},
+            Attended(memory, rows, head_width), work);
+  if (spans == 1) tile.finish(p, memory, 1, s.output);
 }
 
 template <class T>
 void attention_in(const AttentionProblem& p, const Workers& workers) {
-  // A chunk longer than a ring's spare slots would overwrite keys that its first queries need.
-  const Index needed = least(p.columns, p.appended + p.reach - 1);
-  const bool widen = p.queries > 0 && needed > p.cache.slots;
-  const Cache visible = widen ? widened<T>(p, needed) : p.cache;
-  if (widen) append<T>(p, visible, workers);
-  append<T>(p, p.cache, workers);
-  if (p.queries > 0) attend_all<T>(p, visible, workers);
+  Shares total{};
+  Plan* plans = scratch<Plan>(Scratch::kPlans, p.count);
+  for (Index i = 0; i < p.count; ++i) plans[i] = plan_of(p, p.sequences[i], total);
+  float* parts = scratch<float>(Scratch::kShared, total.part_floats);
+  T* staged = scratch<T>(Scratch::kStaging, total.staged_values);
+  for (Index i = 0; i < p.count; ++i) {
+    Plan& plan = plans[i];
+    if (plan.widened) widen(p.sequences[i], plan.visible, staged + plan.first.staged_values);
+  }
+
+  for_each_row(workers, total.appends, 2 * p.heads * p.head_width, [&](Index item) {
+    const Index i = owner_of(item, &Shares::appends, plans, p.count);
+    const Sequence& s = p.sequences[i];
+    const Index age = item - plans[i].first.appends + 1;
+    if (plans[i].widened) append<T>(s, plans[i].visible, age);
+    if (age <= s.cache.slots) append<T>(s, s.cache, age);
+  });
+
+  workers.for_each(total.tasks, [&](Index task) {
+    const Index i = owner_of(task, &Shares::tasks, plans, p.count);
+    const Shares& first = plans[i].first;
+    run_task<T>(p, p.sequences[i], plans[i], task - first.tasks, parts + first.part_floats);
+  });
+
+  if (total.part_floats == 0) return;
+  const Index heads = p.count * p.heads;
+  for_each_row(workers, heads, total.part_floats / heads, [&](Index item) {
+    const Plan& plan = plans[item / p.heads];
+    if (plan.spans <= 1) return;
+    const Tile tile{item % p.heads, 0, plan.tile_tokens * p.group};
+    float* memory = parts + plan.first.part_floats + tile.head * plan.spans * plan.attended_floats;
+    tile.finish(p, memory, plan.spans, p.sequences[item / p.heads].output);
+  });
 }
 
 void attention(const AttentionProblem& p, const Workers& workers) {
-  if (p.cache.batch == 0) return;
-  if (p.cache.type == Type::kFloat16) return attention_in<Float16>(p, workers);
+  if (p.type == Type::kFloat16) return attention_in<Float16>(p, workers);
   attention_in<float>(p, workers);
 }
 

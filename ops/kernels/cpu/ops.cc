@@ -1,12 +1,12 @@
 // The CPU library: each op's signature, and the checks between its node and its kernel.
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <map>
 
 #include "../library.h"
 #include "../operands.h"
 #include "instruction_sets.h"
+#include "sequences.h"
 #include "workers.h"
 
 namespace lowering {
@@ -113,62 +113,35 @@ void last_positions(const Call& call, const Kernels&, const Workers&) {
   }
 }
 
-// What the two attention ops share. Nothing is appended yet.
-AttentionProblem attention_problem(const Call& call, const Tensor& query, const Tensor& keys,
-                                   const Tensor& values, const Tensor& mask) {
-  const auto [batch, heads, slots, head_width] = keys.shape.axes;
-  const Index columns = mask.shape[1], window = call.integer("window");
-  const Index group = query_group(call, query, keys, values);
-  call.require(keys.type == Type::kFloat32 || keys.type == Type::kFloat16,
-               "a float32 or float16 cache");
-  call.require(mask.shape[0] == batch && query.shape[1] <= columns,
-               "a mask that covers the queries");
-  call.require(window >= 0, "a window that is not negative");
-  return {.query = query.floats(),
-          .new_keys = nullptr,
-          .new_values = nullptr,
-          .cache = {keys.data, values.data, keys.type, batch, heads, slots, head_width},
-          .mask = mask.integers(),
-          .output = call.output(0, query.shape).floats(),
-          .queries = query.shape[1],
-          .group = group,
-          .appended = 0,
-          .columns = columns,
-          .reach = window ? std::min(window, columns) : columns};
+void packed_last_positions(const Call& call, const Kernels& kernels, const Workers& workers) {
+  const Tensor x = call.input("x", 3);
+  const auto given = sequence_table(call, "sequences", x);
+  const Tensor table = call.output(1, {std::ssize(given), kSequenceFields}, Type::kInt64);
+  if (given.empty()) return last_positions(call, kernels, workers);
+
+  SequenceRow* kept = static_cast<SequenceRow*>(table.data);
+  Index total = 0;
+  for (size_t i = 0; i < given.size(); ++i) {
+    kept[i] = given[i];
+    kept[i].tokens = kept_count(call, given[i].tokens, given[i].wanted, given[i].to_follow);
+    total += kept[i].tokens;
+  }
+  const Index width = x.shape[2];
+  float *end = x.floats(), *output = call.output(0, {1, total, width}).floats();
+  for (size_t i = 0; i < given.size(); ++i) {
+    end += given[i].tokens * width;
+    output = std::copy(end - kept[i].tokens * width, end, output);
+  }
 }
 
+template <bool kPaged>
 void attention(const Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor query = call.input("query", 3), keys = call.input("keys", 4),
-               values = call.input("values", 4);
-  const AttentionProblem problem =
-      attention_problem(call, query, keys, values, call.input("mask", 2));
-  call.require(problem.columns <= problem.cache.slots, "a key for each column of the mask");
-  kernels.attention(problem, workers);
+  kernels.attention(Sequences::reading(call, kPaged).problem(), workers);
 }
 
-// The cache is updated in place when the caller binds one buffer as both past and present.
-void* carry_over(const Call& call, size_t output, const Tensor& past) {
-  void* present = call.output(output, past.shape, past.type).data;
-  const Index bytes = past.shape.size() * past.value_bytes();
-  if (present != past.data && bytes) std::memcpy(present, past.data, bytes);
-  return present;
-}
-
+template <bool kPaged>
 void cached_attention(const Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor query = call.input("query", 3), key = call.input("key", 3),
-               value = call.input("value", 3);
-  const Tensor keys = call.input("past_keys", 4), values = call.input("past_values", 4);
-  AttentionProblem problem = attention_problem(call, query, keys, values, call.input("mask", 2));
-  Cache& cache = problem.cache;
-  problem.appended = appended_tokens(call, query, key, value, keys);
-  call.require(problem.appended <= problem.columns, "a mask that covers the new keys");
-  call.require(problem.reach <= cache.slots,
-               "a cache allocated in advance, with room for the context or the window");
-  problem.new_keys = key.floats();
-  problem.new_values = value.floats();
-  cache.keys = carry_over(call, 1, keys);
-  cache.values = carry_over(call, 2, values);
-  kernels.attention(problem, workers);
+  kernels.attention(Sequences::appending(call, kPaged).problem(), workers);
 }
 
 Library library_of(const Kernels& kernels) {
@@ -203,14 +176,29 @@ Library library_of(const Kernels& kernels) {
       {by(last_positions),
        {"LastPositions", 1, {{"x", real}, {"wanted", integer}, {"tokens_to_follow", integer}},
         {real}, {extra}}},
-      {by(attention),
+      {by(packed_last_positions),
+       {"PackedLastPositions", 1,
+        {{"x", real}, {"wanted", integer}, {"tokens_to_follow", integer}, {"sequences", integer}},
+        {real, integer}, {extra}}},
+      {by(attention<true>),
+       {"PagedAttention", 1,
+        {{"query", real}, {"keys", any}, {"values", any}, {"mask", integer},
+         {"sequences", integer}, {"pages", integer}},
+        {real}, {window}}},
+      {by(attention<false>),
        {"Attention", 1, {{"query", real}, {"keys", any}, {"values", any}, {"mask", integer}},
         {real}, {window}}},
   };
   // onnxruntime cannot infer an output's type from two inputs of any type, so each is listed.
   for (const Type cache : {real, half}) {
     ops.insert(ops.end(), {
-        {by(cached_attention),
+        {by(cached_attention<true>),
+         {"CachedPagedAttention", 1,
+          {{"query", real}, {"key", real}, {"value", real}, {"past_keys", cache},
+           {"past_values", cache}, {"mask", integer}, {"sequences", integer},
+           {"key_sequences", integer}, {"pages", integer}},
+          {real, cache, cache}, {window, integer_attribute("spare_slots")}}},
+        {by(cached_attention<false>),
          {"CachedAttention", 1,
           {{"query", real}, {"key", real}, {"value", real}, {"past_keys", cache},
            {"past_values", cache}, {"mask", integer}},

@@ -7,14 +7,14 @@ namespace lowering {
 
 constexpr Index kPanelWidth = 32;
 
-// [ceil(rows / kPanelWidth), depth, kPanelWidth], as ops/panels.py describes.
+// [ceil(rows / kPanelWidth), depth, kPanelWidth], as ops/cpu/panels.py describes.
 struct Panels {
   const void* data;
   Type type;
   Index rows, depth;
 };
 
-// [ceil(rows / kPanelWidth), depth / span, span_bytes], as ops/quantized_panels.py describes.
+// [ceil(rows / kPanelWidth), depth / span, span_bytes], as ops/cpu/quantized_panels.py describes.
 struct QuantizedPanels {
   const uint8_t* data;
   Index rows, depth, bits, span, span_bytes;
@@ -70,21 +70,29 @@ struct GatedResidualProblem {
   Index heads, head_width;
 };
 
-// Keys and values are each [batch, heads, slots, head_width], with column c in slot c % slots.
+// One sequence's pages in a pool, whose keys and values are [pages, heads, page_slots, head_width].
+// Its slots run through its pages in order, and column c is in slot c % slots.
 struct Cache {
   void *keys, *values;
-  Type type;
-  Index batch, heads, slots, head_width;
+  const int64_t* pages;
+  Index heads, page_slots, head_width, slots;
+};
+
+struct Sequence {
+  const float* query;                  // [queries, heads, group, head_width]: the last columns
+  const float *new_keys, *new_values;  // [appended, heads, head_width]: likewise
+  Cache cache;
+  const int64_t* mask;  // [columns], or null if there is no padding
+  float* output;        // shaped as the query
+  Index queries, appended, columns;
+  Index reach;  // how many columns a query sees, its own included
 };
 
 struct AttentionProblem {
-  const float* query;  // [batch, queries, cache.heads, group, head_width]: the last columns
-  const float *new_keys, *new_values;  // [batch, appended, cache.heads, head_width]: likewise
-  Cache cache;
-  const int64_t* mask;  // [batch, columns]
-  float* output;        // shaped as the query
-  Index queries, group, appended, columns;
-  Index reach;  // how many columns a query sees, its own included
+  const Sequence* sequences;
+  Index count;
+  Type type;  // of the caches
+  Index heads, group, head_width;
 };
 
 class Workers;

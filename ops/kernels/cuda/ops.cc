@@ -119,6 +119,18 @@ void* carry_over(const Call& call, size_t output, const Tensor& past) {
   return present;
 }
 
+// How many tokens `key` and `value` add to a cache of these keys.
+Index appended_tokens(const Call& call, const Tensor& query, const Tensor& key, const Tensor& value,
+                      const Tensor& keys) {
+  const auto [batch, heads, _, head_width] = keys.shape.axes;
+  const Index appended = key.shape[1];
+  call.require(key.shape == Shape{batch, appended, heads * head_width} && value.shape == key.shape,
+               "new keys and values with the cache's heads");
+  call.require(query.shape[0] == batch, "one batch size");
+  call.require(query.shape[1] <= appended, "a new key for each query");
+  return appended;
+}
+
 // What the two attention ops share: their first six inputs, and their outputs.
 LoweringAttentionProblem attention_problem(const Call& call) {
   const Tensor query = call.input("query", 3), key = call.input("key", 3),

@@ -4,7 +4,7 @@ import pytest
 
 import lowering
 from lowering.passes.caches import trim_positions
-from lowering.runtime.cache import Cache
+from lowering.runtime.binding import Binding
 from lowering.targets import TARGETS
 from lowering.tools.verify.summary import summary
 from lowering.tools.verify.verification import verify
@@ -104,14 +104,14 @@ def test_a_weight_that_makes_nan_fails_in_its_block(looped_source, tmp_path):
 
 
 def test_a_fault_in_cached_steps_alone_is_found(looped_source, tmp_path, monkeypatch):
-    run = Cache.run
+    run = Binding.run
 
     def one_position_late(self, inputs, *rest):
         late = inputs["position_ids"] + (inputs["input_ids"].size == 1)
         return run(self, inputs | {"position_ids": late}, *rest)
 
     out = lowering.export(looped_source, tmp_path / "out", "cpu", "int4")
-    monkeypatch.setattr(Cache, "run", one_position_late)
+    monkeypatch.setattr(Binding, "run", one_position_late)
     assert failure(out, looped_source).first_wrong == (0, 0)
 
 

@@ -1,0 +1,149 @@
+#include "sequences.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "../operands.h"
+
+namespace lowering {
+namespace {
+
+// The cache is updated in place when the caller binds one buffer as both past and present.
+Tensor carried_over(const Call& call, size_t output, std::string_view name) {
+  const Tensor past = call.input(name, 4), present = call.output(output, past.shape, past.type);
+  const Index bytes = past.shape.size() * past.value_bytes();
+  if (present.data != past.data && bytes) std::memcpy(present.data, past.data, bytes);
+  return present;
+}
+
+}  // namespace
+
+std::span<const SequenceRow> sequence_table(const Call& call, std::string_view name,
+                                            const Tensor& x) {
+  const Tensor input = call.input(name, 2);
+  call.require(input.shape[1] == kSequenceFields, "four numbers for each sequence");
+  const std::span table(static_cast<const SequenceRow*>(input.data), input.shape[0]);
+  Index left = x.shape[1];
+  for (const SequenceRow& row : table) {
+    call.require(0 <= row.tokens && row.tokens <= left, "sequences that share out the tokens");
+    call.require(row.tokens <= row.length && row.length < Index{1} << 40,
+                 "lengths that cover the new tokens");
+    left -= row.tokens;
+  }
+  call.require(table.empty() || (x.shape[0] == 1 && left == 0),
+               "one row of tokens, which the sequences share out");
+  return table;
+}
+
+Sequences Sequences::reading(const Call& call, bool paged) {
+  Sequences all(call, call.input("keys", 4), call.input("values", 4), paged);
+  for (const Sequence& s : all.sequences_) {
+    call.require(s.columns <= s.cache.slots, "a key for each column");
+  }
+  return all;
+}
+
+Sequences Sequences::appending(const Call& call, bool paged) {
+  Sequences all(call, carried_over(call, 1, "past_keys"), carried_over(call, 2, "past_values"),
+                paged);
+  const Tensor key = call.input("key", 3), value = call.input("value", 3);
+  const Index width = all.keys_.shape[1] * all.keys_.shape[3];
+  call.require(
+      key.shape == Shape{all.query_.shape[0], key.shape[1], width} && value.shape == key.shape,
+      "new keys and values with the cache's heads");
+  std::span<const SequenceRow> table;
+  Index ring_slots = 0;
+  if (all.packed_) {
+    table = sequence_table(call, "key_sequences", key);
+    call.require(table.size() == all.sequences_.size(), "keys for each sequence");
+    const Index spare = call.integer("spare_slots");
+    call.require(0 <= spare && std::max(spare, all.window_) < Index{1} << 40, "a ring's size");
+    if (all.window_) ring_slots = all.window_ + spare;
+  }
+  Index offset = 0;
+  for (size_t i = 0; i < all.sequences_.size(); ++i) {
+    Sequence& s = all.sequences_[i];
+    s.appended = all.packed_ ? table[i].tokens : key.shape[1];
+    s.new_keys = key.floats() + offset;
+    s.new_values = value.floats() + offset;
+    offset += s.appended * width;
+    if (ring_slots && ring_slots < s.cache.slots) {
+      s.cache.slots = ((ring_slots - 1) / s.cache.page_slots + 1) * s.cache.page_slots;
+    }
+    call.require(s.queries <= s.appended && s.appended <= s.columns,
+                 "a new key for each query, and a column for each new key");
+    call.require(s.reach <= s.cache.slots,
+                 "a cache allocated in advance, with room for the context or the window");
+  }
+  return all;
+}
+
+AttentionProblem Sequences::problem() const {
+  return {sequences_.data(), std::ssize(sequences_), keys_.type, keys_.shape[1], group_,
+          keys_.shape[3]};
+}
+
+Sequences::Sequences(const Call& call, const Tensor& keys, const Tensor& values, bool paged)
+    : call_(call),
+      query_(call.input("query", 3)),
+      keys_(keys),
+      values_(values),
+      output_(call.output(0, query_.shape)),
+      window_(call.integer("window")),
+      group_(query_group(call, query_, keys, values)) {
+  call.require(keys.type == Type::kFloat32 || keys.type == Type::kFloat16,
+               "a float32 or float16 cache");
+  call.require(window_ >= 0, "a window that is not negative");
+  std::span<const SequenceRow> table;
+  if (paged) table = sequence_table(call, "sequences", query_);
+  packed_ = !table.empty();
+  packed_ ? add_packed(table) : add_rows();
+}
+
+void Sequences::add_rows() {
+  const Tensor mask = call_.input("mask", 2);
+  const Index batch = query_.shape[0], queries = query_.shape[1], columns = mask.shape[1];
+  call_.require(keys_.shape[0] == batch, "one batch size");
+  call_.require(mask.shape[0] == batch && queries <= columns, "a mask that covers the queries");
+  row_pages_.resize(batch);
+  std::iota(row_pages_.begin(), row_pages_.end(), 0);
+  for (Index row = 0; row < batch; ++row) {
+    add(queries, columns, mask.integers() + row * columns, &row_pages_[row], 1);
+  }
+}
+
+void Sequences::add_packed(std::span<const SequenceRow> table) {
+  const Tensor pages = call_.input("pages", 2);
+  call_.require(pages.shape[0] == std::ssize(table), "pages for each sequence");
+  sequences_.reserve(table.size());
+  const int64_t* first = pages.integers();
+  for (const SequenceRow& row : table) {
+    const int64_t *next = first + pages.shape[1], *end = std::find(first, next, -1);
+    const auto in_pool = [&](int64_t page) { return 0 <= page && page < keys_.shape[0]; };
+    call_.require(std::all_of(first, end, in_pool) && std::count(end, next, -1) == next - end,
+                  "pages of the pool, and then only -1");
+    add(row.tokens, row.length, nullptr, first, end - first);
+    first = next;
+  }
+}
+
+void Sequences::add(Index queries, Index columns, const int64_t* mask, const int64_t* pages,
+                    Index count) {
+  const auto [_, heads, page_slots, head_width] = keys_.shape.axes;
+  const Index offset = queries_so_far_ * query_.shape[2];
+  queries_so_far_ += queries;
+  sequences_.push_back({.query = query_.floats() + offset,
+                        .new_keys = nullptr,
+                        .new_values = nullptr,
+                        .cache = {keys_.data, values_.data, pages, heads, page_slots, head_width,
+                                  count * page_slots},
+                        .mask = mask,
+                        .output = output_.floats() + offset,
+                        .queries = queries,
+                        .appended = 0,
+                        .columns = columns,
+                        .reach = window_ ? std::min(window_, columns) : columns});
+}
+
+}  // namespace lowering
