@@ -115,7 +115,7 @@ class _Region:
         size = capacity * self._page_bytes
         self._map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=0)
         self._address = np.frombuffer(self._map, np.uint8).ctypes.data
-        writable = (ctypes.c_char * size).from_address(self._address)
+        writable = memoryview((ctypes.c_char * size).from_address(self._address))
         self.pages = np.frombuffer(writable, like.array.dtype).reshape(capacity, *like.shape[1:])
 
     def open(self, count: int) -> None:

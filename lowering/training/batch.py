@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lowering.errors import LoweringError
 from lowering.model.spec import BaseSpec
-from lowering.runtime.token_ids import padded
+from lowering.runtime.token_ids import checked_rows
 
 IGNORED = -100
 
@@ -28,9 +28,9 @@ def batch_inputs(
             f"target {outside[0]} is outside the vocabulary of {spec.vocabulary_size}, "
             f"and is not {IGNORED}, which ignores a position"
         )
-    ids, mask = padded(ids, spec.vocabulary_size)
+    mask = np.ones(ids.shape, np.int64)
     return {
-        "input_ids": ids,
+        "input_ids": np.stack(checked_rows(ids, spec.vocabulary_size)),
         "attention_mask": mask,
         "position_ids": mask.cumsum(axis=1) - 1,
         "targets": np.ascontiguousarray(targets, np.int64),

@@ -99,7 +99,7 @@ def test_an_export_gives_the_logits_of_transformers(case, target, tmp_path):
 
 def test_a_config_means_the_same_as_transformers_5_saves_it(case):
     given, saved = (spec_of(case[0] / name) for name in ("config.json", "saved.json"))
-    assert saved.windows() == given.windows()
+    assert saved.decoder().windows() == given.decoder().windows()
     assert replace(saved, windowed_blocks=None) == replace(given, windowed_blocks=None)
 
 

@@ -81,8 +81,9 @@ class Models:
     def _make_looped(self, folder: Path) -> None:
         """The main model with random gates. Its text means nothing, but its cost is real."""
         source, dense = open_source(self.checkpoint(MAIN))
-        loops = {"architecture": "iquestloopcoder", "loop_count": 2, "loop_window": 64}
-        spec = Spec(**vars(dense) | loops)
+        spec = dataclasses.replace(
+            Spec(**vars(dense)), architecture="iquestloopcoder", loop_count=2, loop_window=64
+        )
         weights = random_weights(spec.decoder(), 0, BFLOAT16) | source_weights(source, dense)
         folder.mkdir(exist_ok=True)
         (folder / "spec.json").write_text(json.dumps(dataclasses.asdict(spec)))
