@@ -58,3 +58,20 @@ def test_a_page_s_examples_run_in_order(page, stand_ins, tmp_path, monkeypatch):
             exec(text, names)
         else:
             subprocess.run(text, shell=True, check=True, stdin=subprocess.DEVNULL)
+
+
+def test_the_files_that_extend_the_compiler_work_where_the_docs_put_them(tmp_path):
+    for folder in ("lowering", "ops", "passes", "tools", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    page = (ROOT / "docs/architecture.md").read_text()
+    files = dict(re.findall(r"^```python file=(\S+)\n(.*?)^```", page, re.S | re.M))
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    tests = [name for name in files if name.startswith("tests/")]
+    generic = "tests/ops/test_traits.py", "tests/training/test_gradient_rules.py"
+    chosen = "arcee or scale_before or SquaredRelu"
+    command = [sys.executable, "-m", "pytest", "-v", *tests, *generic, "-k", chosen]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout
+    assert all(f"{name}::" in ran.stdout for name in (*tests, *generic))
