@@ -42,13 +42,16 @@ def available_memory() -> int:
 def address_budget() -> int:
     """Return how many bytes of addresses one session may reserve for its caches, on POSIX.
 
-    That is more than the memory, as much of a short sequence's page is never touched.
+    That is more than the memory, as much of a short sequence's page is never touched. Under a
+    limit on address space it is a quarter of what is left, so that later sessions find room too.
     """
     import resource
 
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     wanted = min(8 * int(psutil.virtual_memory().total), 1 << 40)
-    return wanted if limit == resource.RLIM_INFINITY else min(wanted, limit // 4)
+    if limit == resource.RLIM_INFINITY:
+        return wanted
+    return min(wanted, (limit - int(psutil.Process().memory_info().vms)) // 4)
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -66,3 +66,14 @@ resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 
 session.logits([range(90)])
 """
     python(script, exported(LOOPED))
+
+
+def test_sessions_share_what_a_limit_on_address_space_leaves(exported):
+    script = """
+import resource, sys, lowering, psutil
+sessions = [lowering.Session(sys.argv[1], threads=1) for _ in range(6)]
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 30), -1))
+for session in sessions:
+    session.logits([range(90)])
+"""
+    python(script, exported(LOOPED))
