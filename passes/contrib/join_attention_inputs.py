@@ -25,8 +25,13 @@ _LARGEST_TABLE = 1 << 24
 
 
 def join_attention_inputs(model: ir.Model, on_device: bool) -> None:
-    graph = model.graph
-    (table,) = nodes_of(graph, ROTARY_TABLE)
+    for table in nodes_of(model.graph, ROTARY_TABLE):
+        _join_readers(model.graph, table, on_device)
+    RemoveUnusedNodesPass()(model)
+
+
+def _join_readers(graph: ir.Graph, table: ir.Node, on_device: bool) -> None:
+    """Rewrite each attention whose query and key are rotated by this table's angles."""
     frequencies = table.inputs[1]
     # Padding can take a batch's columns past the context, but not to twice it.
     length, pairs = 2 * int(graph.metadata_props["maximum_context"]), type_of(frequencies).width
@@ -47,7 +52,6 @@ def join_attention_inputs(model: ir.Model, on_device: bool) -> None:
         joined = joined or insert_before(attention, JOIN, *parts, axis=2)
         inputs = [*joined.outputs, *rest, *whole.outputs]
         replace(attention, ROTARY_GROUP_ATTENTION, *inputs, **attributes_of(attention))
-    RemoveUnusedNodesPass()(model)
 
 
 def _before_rotation(rotated: ir.Value | None, table: ir.Node) -> ir.Value | None:

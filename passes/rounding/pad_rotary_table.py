@@ -15,6 +15,6 @@ _LANES = 8  # twice what the released builds use, for one that is compiled for A
 
 
 def pad_rotary_table(model: ir.Model) -> None:
-    (table,) = nodes_of(model.graph, ROTARY_TABLE)
-    if spare := -type_of(table.inputs[1]).width % _LANES:
-        replace(table, PADDED_ROTARY_TABLE, *table.inputs, **attributes_of(table), spare=spare)
+    for table in nodes_of(model.graph, ROTARY_TABLE):
+        if spare := -type_of(table.inputs[1]).width % _LANES:
+            replace(table, PADDED_ROTARY_TABLE, *table.inputs, **attributes_of(table), spare=spare)
