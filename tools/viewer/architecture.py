@@ -40,7 +40,8 @@ def architecture(viewed: ViewedModel) -> tuple[Figure, list[Place | None]]:
     folded: nx.DiGraph[_Key] = nx.DiGraph()
     for node in step.nodes:
         if node.label and (key := keys[node.name]) not in folded:
-            folded.add_node(key, box=_box(node.label, key, viewed), opens=node.place)
+            frame = key.group if node.place else None  # a frame's contents repeat for each block
+            folded.add_node(key, box=_box(node.label, frame, viewed), opens=node.place)
     frames = tuple(_frame(group, viewed) for group in groups)
     for tail, head, edge in data_flow(step).edges(data=True):
         if tail in keys and head in keys and keys[tail] != keys[head]:
@@ -65,7 +66,7 @@ def architecture(viewed: ViewedModel) -> tuple[Figure, list[Place | None]]:
 
 
 def _keys(step: Step, groups: list[list[Place]]) -> dict[str, _Key]:
-    """Give each node's box, by name. What runs between two loops is drawn with the later one."""
+    """Give each node's box, by name. What runs between two loops is drawn above the later one."""
     group_of = {place: index for index, group in enumerate(groups) for place in group}
     first = next(index for index, node in enumerate(step.nodes) if node.place)
     keys, group = {}, None
@@ -77,10 +78,10 @@ def _keys(step: Step, groups: list[list[Place]]) -> dict[str, _Key]:
     return keys
 
 
-def _box(label: Label, key: _Key, viewed: ViewedModel) -> Box:
+def _box(label: Label, frame: int | None, viewed: ViewedModel) -> Box:
     if viewed.stand_ins.intersection(label.fields):
-        return Box("fault", label.title, "see the faults", key.group)
-    return Box(label.kind, label.title, label.detail, key.group)
+        return Box("fault", label.title, "see the faults", frame)
+    return Box(label.kind, label.title, label.detail, frame)
 
 
 def _connect(
@@ -91,7 +92,9 @@ def _connect(
         return key
 
     if tail.group == head.group:
-        if not tensor.is_block_output:
+        # What runs between two loops feeds the residual stream, which is drawn entering once.
+        has_entered = folded.nodes[tail]["opens"] is None and any(folded.successors(tail))
+        if not tensor.is_block_output and not has_entered:
             folded.add_edge(tail, head, kind="flow")
     elif tensor.is_block_output:
         # The residual stream enters a block in several places. The first stands for them all.

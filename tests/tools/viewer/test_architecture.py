@@ -74,3 +74,12 @@ def test_the_loops_stand_side_by_side_around_what_they_share(config, loop_count)
     assert len(figure.between) == 4
     for index in figure.between:
         assert first.x + first.width < layout.boxes[index].x < later.x
+
+
+def test_a_norm_between_loops_stands_outside_the_repeated_blocks(config):
+    nanbeige = DENSE | {"model_type": "nanbeige", "num_loops": 2}
+    flow, norm = links(figure_of(config(**nanbeige)), "flow"), ("RMSNorm", None)
+    assert {link for link in flow if norm in link} == {
+        (("Hidden state", None), norm),
+        (norm, ("Query, key, value", 1)),
+    }
