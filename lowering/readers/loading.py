@@ -1,13 +1,16 @@
 """From what the user names as a source to a validated Spec and its weights."""
 
+import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 from lowering import readers
 from lowering.choices import WindowPolicy, check_choice
 from lowering.errors import LoweringError
 from lowering.model.random_weights import random_weights
 from lowering.model.spec import BaseSpec
+from lowering.readers.family import spec_class
 from lowering.readers.native import NATIVE
 from lowering.readers.source import Source
 from lowering.readers.validation import validated_spec, validated_weights
@@ -25,7 +28,7 @@ def open_source(
     if not isinstance(source, BaseSpec):
         opened = readers.read(source, revision)
     elif revision is None:
-        opened = Source(NATIVE.read_config("Spec", vars(source)))
+        opened = Source(NATIVE.read_config("Spec", _settings(source)))
     else:
         raise LoweringError(f"revision ({revision!r}) is for a model on the hub, not for a Spec")
     return opened, validated_spec(opened.config, window_policy)
@@ -46,3 +49,14 @@ def source_weights(source: Source, spec: BaseSpec, seed: int | None = None) -> d
             "for random ones (--random-weights SEED, or random_weights=SEED in Python)"
         )
     return validated_weights(spec, source.tensors(spec))
+
+
+def _settings(spec: BaseSpec) -> dict[str, Any]:
+    """Return a spec's fields, less those that its family lacks and that keep their defaults."""
+    values = vars(spec)
+    known = {field.name for field in dataclasses.fields(spec_class(values))}
+    return {
+        field.name: values[field.name]
+        for field in dataclasses.fields(spec)
+        if field.name in known or values[field.name] != field.default
+    }

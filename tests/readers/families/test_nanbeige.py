@@ -1,14 +1,18 @@
 """Nanbeige against logits recorded from mlx-lm."""
 
+import dataclasses
 import json
 import shutil
 
 import numpy as np
 import pytest
+from models import DENSE
 from readers.running import PARITY, largest_error
 from readers.tiny import refusal
 
 import lowering
+from lowering.readers.families.nanbeige import NanbeigeSpec
+from lowering.readers.loading import open_source
 from lowering.targets import TARGETS
 from lowering.tools.verify.verification import verify
 
@@ -77,3 +81,11 @@ def test_training_starts_from_the_recorded_loss_and_saves_a_nanbeige(tmp_path):
 )
 def test_what_we_do_not_compute_is_refused_by_its_key(config_file, key, value):
     assert f"{key} ({value})" in refusal(config_file(CONFIG, **{key: value}))
+
+
+def test_a_flat_spec_can_name_the_family_and_is_refused_only_for_what_it_sets():
+    spec = dataclasses.replace(DENSE, architecture="nanbeige", loop_count=2)
+    wanted = NanbeigeSpec(**{k: v for k, v in vars(spec).items() if k != "loop_window"})
+    assert open_source(spec)[1] == wanted
+    with pytest.raises(lowering.LoweringError, match="loop_window is not a field"):
+        open_source(dataclasses.replace(spec, loop_window=4))
