@@ -6,6 +6,7 @@ from models import DENSE, RUNTIMES, drawn, save_checkpoint
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import lowering
+from lowering.model.spec import BaseSpec
 from lowering.runtime.binding import Binding
 
 
@@ -15,7 +16,7 @@ def exported(tmp_path_factory):
 
     @functools.cache
     def export(source, target="cpu", precision="keep"):
-        seed = 0 if isinstance(source, lowering.Spec) else None
+        seed = 0 if isinstance(source, BaseSpec) else None
         folder = tmp_path_factory.mktemp("export")
         return lowering.export(source, folder, target, precision, random_weights=seed)
 
