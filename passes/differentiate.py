@@ -19,7 +19,7 @@ def gradient_name(weight: str) -> str:
 
 
 def differentiate(model: ir.Model, weights: Sequence[str]) -> None:
-    """The graph's one output is a loss. Add its gradient for each named weight as an output."""
+    """Add an output for each named weight: the gradient of the loss, the graph's one output."""
     graph = model.graph
     (loss,) = graph.outputs
     gradients = {loss: add_initializer(graph, "loss.gradient", ir.tensor(np.float32(1)))}

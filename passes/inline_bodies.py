@@ -18,7 +18,7 @@ _Values = Sequence[ir.Value | None]
 
 
 def inline_bodies(model: ir.Model, kept: Collection[str] = ()) -> None:
-    """The ops named in `kept` stay as they are."""
+    """Replace each call of one of our ops with its body, except for the ops named in `kept`."""
     made: dict[Hashable, ir.Node] = {}
     for call in [
         node for node in model.graph if node.domain == DOMAIN and node.op_type not in kept

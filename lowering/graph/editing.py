@@ -25,7 +25,7 @@ def infer_types(node: ir.Node) -> None:
 
 
 def make_node(op: Op | str, *inputs: ir.Value | None, **attributes: Any) -> ir.Node:
-    """A typed node of one of our ops, or of the standard op with that name."""
+    """Make a typed node of one of our ops, or of the standard op with that name."""
     domain, name = (DOMAIN, op.name) if isinstance(op, Op) else ("", op)
     node = ir.node(name, inputs, attributes, domain=domain, num_outputs=0)
     infer_types(node)
@@ -67,7 +67,7 @@ def take_over(old: ir.Node, *values: ir.Value) -> None:
 
 
 def read_instead(values: Sequence[ir.Value], node: ir.Node) -> None:
-    """Have all but the node itself read its first outputs in place of `values`."""
+    """Make every other reader of `values` read the node's first outputs in their place."""
     for old, new in zip(values, node.outputs, strict=False):
         for reader, index in old.uses():
             if reader is not node:
@@ -89,7 +89,7 @@ def add_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir
 
 
 def shared_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir.Value:
-    """One initializer serves every use of a name, in every loop."""
+    """Return the initializer with this name, and add it first if the graph has none."""
     return graph.initializers.get(name) or add_initializer(graph, name, tensor)
 
 

@@ -15,7 +15,7 @@ _ROWS_PER_DRAW = 32
 
 
 def random_weights(decoder: Decoder, seed: int, dtype: np.dtype[Any]) -> dict[str, Weight]:
-    """Scaled so that activations stay near 1 and gates spread over (0, 1)."""
+    """Draw lazy weights, scaled so that activations stay near 1 and gates spread over (0, 1)."""
     if not isinstance(seed, int) or isinstance(seed, bool) or seed < 0:
         raise LoweringError(f"the seed for random weights ({seed!r}) is not a whole number from 0")
     return {name: _random(one, seed, dtype) for name, one in decoder.parameters.items()}

@@ -19,7 +19,11 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 @dataclass
 class Draft:
-    """Values go in unchecked, for validation to judge. A "key" is the file's, a "field" ours."""
+    """Collects a spec's values, and any faults, as a config file is read.
+
+    Values go in unchecked, for validation to judge. A "key" is a name in the file, and a "field" a
+    name in the spec.
+    """
 
     document: Document
     defaults: Mapping[str, Any]
@@ -54,7 +58,7 @@ class Draft:
             self.set("key_value_head_count", heads, name)
 
     def parse(self, key: str, kind: Any) -> Any:
-        """A setting that validation never sees. None, and a fault, if it has the wrong type."""
+        """Read a key that is no field of the spec. A wrong type records a fault, and gives None."""
         try:
             return _adapter(kind).validate_python(self.get(key), strict=True)
         except ValidationError as error:
@@ -62,7 +66,7 @@ class Draft:
             return None
 
     def size(self, field: str) -> int | None:
-        """A size as validation will read it, or None if validation will refuse it."""
+        """Return a size as validation will read it, or None if validation will refuse it."""
         try:
             size: int = _adapter(int).validate_python(self.values.get(field))
         except ValidationError:

@@ -21,7 +21,10 @@ class Location:
 
 
 def locate(source: str | os.PathLike[str], revision: str | None) -> Location:
-    """Only a string can name a model on the hub, and only there does `revision` count."""
+    """Find the folder or the file that a source names, on disk or on the hub.
+
+    Only a string can name a model on the hub, and only there does `revision` count.
+    """
     path = user_path(source)
     with reading(path):
         if path.is_dir():

@@ -29,7 +29,9 @@ class _Descriptor:
 
 
 class OpenFiles:
-    """Every read gives the bytes that a file had when it was first seen, or is refused.
+    """Reads a checkpoint's files, and notices if one changes meanwhile.
+
+    Every read gives the bytes that a file had when it was first seen, or is refused.
 
     Files are not mapped: mapped pages stay resident, and touching one that was cut off kills the
     process. Any number of threads may read at once.

@@ -15,7 +15,10 @@ _SCALING: TypeAdapter[RopeScaling] = TypeAdapter(RopeScaling)
 def validated_scaling(
     draft: Draft, name: str, kind: str, keys: Mapping[str, str], given: Document
 ) -> RopeScaling | None:
-    """Checked here and not left to validation, which does not know the file's inner names."""
+    """Make a rope scaling from the file's keys, or record its faults.
+
+    It is checked here because validation does not know the names inside the file's rope block.
+    """
     fields = {field: given[key] for field, key in keys.items() if key in given}
     try:
         return _SCALING.validate_python({"kind": kind, **fields})
@@ -30,7 +33,10 @@ def validated_scaling(
 
 
 def extend_context(draft: Draft) -> None:
-    """Qwen's instructions add YaRN to a config, and leave its context as it was."""
+    """Multiply the context by YaRN's factor, if the config still gives the original one.
+
+    Qwen's instructions add YaRN to a config, and leave its context as it was.
+    """
     scaling, context = draft.values.get("rope_scaling"), draft.size("maximum_context")
     if isinstance(scaling, YarnScaling) and context == scaling.original_context:
         extended = max(context, int(context * scaling.factor))

@@ -39,7 +39,10 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Source:
-    """Only the config is read at once, so a bad one is refused before any weights download."""
+    """A model as a reader gives it: its config, and functions that read its tensors and text.
+
+    Only the config is read at once, so a bad one is refused before any weights download.
+    """
 
     config: Config
     tensors: Callable[[BaseSpec], Tensors] | None = None

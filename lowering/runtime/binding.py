@@ -12,7 +12,10 @@ from lowering.storage.interface import CacheRecord
 
 
 class Binding:
-    """It holds only the buffers' addresses, and serves one run at a time in one process."""
+    """Runs the graph with each KV cache bound as both past and present, to update it in place.
+
+    It holds only the buffers' addresses, and serves one run at a time in one process.
+    """
 
     def __init__(
         self,

@@ -38,13 +38,13 @@ class HostBuffer:
         return HostBuffer(self.array[rows])
 
     def memory(self) -> tuple[Any, ...]:
-        """As a binding takes it. The caller keeps the buffer alive."""
+        """Describe the buffer as an I/O binding takes it. The caller keeps the buffer alive."""
         return "cpu", 0, self.array.dtype, self.shape, self.array.ctypes.data
 
 
 @dataclass(frozen=True)
 class DeviceBuffer:
-    """Its contents never pass through the host."""
+    """A cache's buffer in GPU memory. Its contents never pass through the host."""
 
     shape: tuple[int, ...]
     declared: str

@@ -65,7 +65,10 @@ class Engine:
 
     @property
     def updates_in_place(self) -> bool:
-        """Kernels, ours or onnxruntime's, can write a cache where they read it. Bodies cannot."""
+        """Whether a run writes its KV caches where it reads them.
+
+        Kernels can, whether ours or onnxruntime's. An op's body of standard ops cannot.
+        """
         return self.interface.fixed_size_caches and (self.kernels or not self.interface.own_ops)
 
 

@@ -30,7 +30,7 @@ class PaddedCache(Cache):
 
     @staticmethod
     def groups(lengths: list[int], free_padding: int) -> list[list[int]]:
-        """Rows of similar lengths go together, since padding costs as tokens do."""
+        """Group prompts of similar lengths, since padding costs as much as tokens do."""
         groups: list[list[int]] = []
         for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
             padded_at_most = lengths[row] + lengths[row] // 4 + free_padding

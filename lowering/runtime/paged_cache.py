@@ -17,7 +17,7 @@ class PagedCache(Cache):
 
     @staticmethod
     def groups(lengths: list[int], free_padding: int) -> list[list[int]]:
-        """Lengths do not matter. More sequences than fill a run would only take more memory."""
+        """Group the prompts in order, whatever their lengths, with no more than fill one run."""
         rows, most = list(range(len(lengths))), CHUNK_TOKENS["cpu"]
         return [rows[first : first + most] for first in rows[::most]]
 
@@ -36,7 +36,7 @@ class PagedCache(Cache):
                     start += chunk.scored
 
     def fork(self) -> Self:
-        """Nothing is copied until one of the two writes to a page that they share."""
+        """Make a cache that shares these pages. Whichever writes to one copies it first."""
         for page in self._pages:
             page.shared = True
         return type(self)(self._pool, self._pages.copy())

@@ -30,7 +30,7 @@ _FEWEST_OPEN_PAGES, _MOST_PAGES = 16, 1 << 16
 
 @dataclass(eq=False)
 class Page:
-    """It goes back to its pool when the last cache drops it."""
+    """A page of KV cache slots. It goes back to its pool when the last cache drops it."""
 
     number: int
     shared: bool = False

@@ -16,9 +16,10 @@ from lowering.runtime.token_ids import checked_rows
 
 
 class _State(NamedTuple):
-    """The tokens are the truth: a cache that cannot be trusted is filled again from them.
+    """A sequence's tokens, and how many of them its KV cache holds.
 
-    A state is only ever replaced whole, so an interrupt at any point leaves a true one.
+    A cache that cannot be trusted is filled again from the tokens. A state is only ever replaced
+    whole, so an interrupt at any point leaves a consistent one.
     """
 
     ids: NDArray[np.int64]
@@ -29,7 +30,10 @@ class _State(NamedTuple):
 
 
 class Sequence:
-    """Use each sequence from one thread at a time. A feed that fails appends nothing."""
+    """A list of tokens with its own KV cache, which can be extended, rewound and forked.
+
+    Use each sequence from one thread at a time. A feed that fails appends nothing.
+    """
 
     def __init__(self, engine: Engine, cache: Cache | None = None) -> None:
         self.engine = engine
@@ -137,5 +141,8 @@ def feed_together(
 
 
 def _cache_type(engine: Engine) -> type[Cache]:
-    """Bodies copy a cache at each run, so they would copy every sequence's out of a shared pool."""
+    """Choose paged caches if our kernels run the export, and otherwise padded ones.
+
+    An op's body copies its cache at each run, and so would copy the whole of a shared pool.
+    """
     return PagedCache if engine.kernels and "pages" in engine.interface.inputs else PaddedCache

@@ -27,7 +27,10 @@ _FREE_PADDING = 8  # a run of the graph costs about as much as this many more to
 
 
 class Session:
-    """Many threads may share one session. Each call, and each sequence, has its own cache."""
+    """Loads an export, to score tokens and generate text with it.
+
+    Many threads may share one session. Each call, and each sequence, has its own KV cache.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Session:
     def logits(
         self, ids: Iterable[ArrayLike], attention_mask: ArrayLike | None = None
     ) -> NDArray[np.float32]:
-        """[batch, tokens] -> [batch, tokens, vocabulary].
+        """Return the logits of every token, as [batch, tokens, vocabulary].
 
         Shorter rows are padded on the left. For rows that are padded already, `attention_mask` is 0
         on the padding. The logits of padding mean nothing.

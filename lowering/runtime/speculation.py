@@ -41,7 +41,7 @@ class Speculator:
             self._matched += 1
 
     def guess(self, most: int) -> list[int]:
-        """The longer a repeat has run, the longer it is likely to go on."""
+        """Return up to `most` draft tokens: the longer a repeat has run, the more of them."""
         count = min(most, _MOST_GUESSES, self._matched - _KEY_TOKENS, int(self._credit / _COST))
         return self._tokens[self._source : self._source + max(count, 0)]
 

@@ -22,7 +22,10 @@ class CacheRecord(BaseModel, frozen=True, extra="forbid"):
 
 
 class Interface(BaseModel, frozen=True, extra="forbid"):
-    """A field or a state that this release does not know is refused, and never ignored."""
+    """What the runtime needs to know of an export's graph, such as its inputs and KV caches.
+
+    A field or a state that this release does not know is refused, and never ignored.
+    """
 
     provider: Provider
     """The execution provider that the graph is made for. Every graph also runs on the CPU's."""

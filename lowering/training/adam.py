@@ -17,7 +17,10 @@ _Result = TypeVar("_Result")
 
 
 class Adam:
-    """An update in place cannot be taken back, so one that is interrupted is finished later."""
+    """The Adam optimizer, which updates the weights in place.
+
+    An update in place cannot be taken back, so one that is interrupted is finished later.
+    """
 
     def __init__(
         self, weights: NDArray[np.float32], gradient: NDArray[np.float32], threads: int

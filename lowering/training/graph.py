@@ -21,7 +21,10 @@ from lowering.weights.lazy import Weight
 def training_graph(
     decoder: Decoder, weights: Mapping[str, Weight], trained: Sequence[str]
 ) -> ir.Model:
-    """Every weight is a float32 input under its own name, so none is read here."""
+    """Build the graph that gives the loss, and the gradient of each trained weight.
+
+    Every weight is a float32 input under its own name, so none is read here.
+    """
     model = build_graph(decoder, {name: weight.widened() for name, weight in weights.items()})
     fuse_loop_gate(model)
     fuse_gated_residual(model)

@@ -10,10 +10,10 @@ _Result = TypeVar("_Result")
 
 
 class Job(Generic[_Result]):
-    """Only the main thread gets interrupts, so the tasks run on other threads.
+    """Runs tasks on other threads, where an interrupt cannot cut one short.
 
-    It uses primitives that are single calls. An interrupt inside `threading.Thread` or an executor
-    can leave one of their locks held.
+    Only the main thread gets interrupts. A job uses primitives that are single calls, since an
+    interrupt inside `threading.Thread` or an executor can leave one of their locks held.
     """
 
     def __init__(self, tasks: list[Callable[[], _Result]], threads: int) -> None:

@@ -7,7 +7,10 @@ from lowering.errors import LoweringError, refuse
 
 
 def matching(names: Mapping[str, str], trainable: str | Iterable[str]) -> dict[str, str]:
-    """`names` maps the Spec's names to the source's. Keep those where a pattern fits the latter."""
+    """Keep the weights whose names in the source match a pattern.
+
+    `names` maps the spec's name for each weight to the source's.
+    """
     patterns = [trainable] if isinstance(trainable, str) else trainable
     patterns = list(patterns) if isinstance(patterns, Iterable) else []
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):

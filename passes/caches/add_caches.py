@@ -18,7 +18,7 @@ _HALVES = ("key", "value")
 
 
 def add_growing_caches(model: ir.Model) -> None:
-    """The usual convention: each run returns the past with the new tokens after it."""
+    """Add KV caches that grow: each run returns the past with the new tokens after it."""
     graph = model.graph
     for index, _, splits in _caches(graph):
         for half, split in zip(_HALVES, splits, strict=True):
@@ -28,7 +28,7 @@ def add_growing_caches(model: ir.Model) -> None:
 
 
 def add_in_place_caches(model: ir.Model, choose_type: Callable[[ir.Graph], ir.DataType]) -> None:
-    """Caches of a fixed size, which a caller can bind as both past and present."""
+    """Add KV caches of a fixed size, which a caller can bind as both past and present."""
     graph, dtype = model.graph, choose_type(model.graph)
     for index, attention, splits in _caches(graph):
         query, _, _, mask = attention.inputs

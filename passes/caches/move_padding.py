@@ -17,7 +17,10 @@ def move_padding(model: ir.Model, to_the_left: bool) -> None:
 
 
 def move_padding_on_device(model: ir.Model) -> None:
-    """To the right. A device cannot raise an error, so a misplaced token is embedded as NaN."""
+    """Move each row's padding to its right end.
+
+    A GPU cannot raise an error, so a misplaced token is embedded as NaN.
+    """
     ids, mask, positions = model.graph.inputs
     placed = insert_before(model.graph[0], PLACE_TOKENS, ids, positions, mask)
     read_instead((ids, positions), placed)

@@ -30,7 +30,9 @@ _Need = tuple[int, ir.Value, float]
 
 
 def trim_positions(model: ir.Model, spare_slots: int, padded_on_the_right: bool) -> None:
-    """Adds the optional inputs `logit_count` and `tokens_to_follow`.
+    """Skip the positions that neither the wanted logits nor a KV cache depends on.
+
+    This adds the optional inputs `logit_count` and `tokens_to_follow`.
 
     Rings get `spare_slots` more keys than their window needs. onnxruntime's attention, which pads
     on the right, takes every position. What is trimmed after it has its rows moved to end together.

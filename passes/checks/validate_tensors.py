@@ -8,7 +8,10 @@ from lowering.weights.lazy import Weight
 def validate_tensors(
     expected: Mapping[str, tuple[int, ...]], stored: Mapping[str, Weight]
 ) -> Iterator[str]:
-    """Both mappings go by the names in the user's file."""
+    """Yield a fault for each tensor that is missing, misshapen or unexpected.
+
+    Both mappings go by the names in the user's file.
+    """
     for name, shape in expected.items():
         if name not in stored:
             yield f"tensor {name} is missing"

@@ -11,7 +11,10 @@ _WIDE = "stays in float32"
 
 
 def choose_activation_type(graph: ir.Graph) -> ir.DataType:
-    """The matrices' own type. Quantized ones have float16 scales, and only float32 holds a mix."""
+    """Choose the type to compute in, which is the matrices' own.
+
+    Quantized matrices have float16 scales, and only float32 holds a mix of types.
+    """
     weights = list(map(weight_of, matrices(graph)))
     if any(weight.quantization for weight in weights):
         return ir.DataType.FLOAT16

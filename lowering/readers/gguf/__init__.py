@@ -11,7 +11,10 @@ from lowering.readers.source import Source
 
 
 def read_gguf(folder: Folder, file: str) -> Source:
-    """A file on the hub downloads when a weight is first read. All else is in its header."""
+    """Read a GGUF file as a Source.
+
+    A file on the hub downloads when a weight is first read. All else is in its header.
+    """
     header = read_parts(folder, file)
     return Source(
         read_config(header),

@@ -11,7 +11,10 @@ _NO_MODEL = re.compile(r"mmproj|imatrix(\.gguf)+$|(^|/)\._")
 
 
 def offers_only_gguf(folder: Folder) -> bool:
-    """A config.json does not count: repositories of GGUF files often hold a stub of one."""
+    """Whether the folder has GGUF models and no safetensors.
+
+    A config.json does not count: repositories of GGUF files often hold a stub of one.
+    """
     return bool(_models(folder)) and not any(".safetensors" in file for file in folder.listing())
 
 

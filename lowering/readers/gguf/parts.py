@@ -15,7 +15,10 @@ def first_part(file: str) -> str:
 
 
 def read_parts(folder: Folder, file: str) -> Header:
-    """`file` is a whole model, or any of its parts. The first part holds the metadata."""
+    """Read the header of a GGUF model, which may be split among several files.
+
+    `file` is a whole model, or any of its parts. The first part holds the metadata.
+    """
     [named] = _read_headers(folder, [file])
     count = named.metadata.get("split.count", 1)
     if count in (0, 1):  # merging leaves a 0

@@ -19,7 +19,7 @@ PLAIN_TYPES = {
 
 
 def is_readable(tensor: StoredTensor) -> bool:
-    """Only matrices are ever quantized."""
+    """Whether we can decode the tensor's type. Only matrices are ever quantized."""
     if tensor.kind in PLAIN_TYPES:
         return True
     try:
@@ -36,7 +36,10 @@ def is_dequantized(tensor: StoredTensor) -> bool:
 def lazy_weight(
     tensor: StoredTensor, arrange: Callable[[Weight], Weight] = lambda stored: stored
 ) -> Weight:
-    """`arrange` moves whole rows as they are stored. No block lies in two rows."""
+    """Make a lazy Weight of a GGUF tensor.
+
+    `arrange` moves whole rows as they are stored. No quantization block lies in two rows.
+    """
     kind = tensor.kind
     if kind in PLAIN_TYPES:
         return arrange(_stored(tensor, tensor.shape, PLAIN_TYPES[kind]))

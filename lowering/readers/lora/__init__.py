@@ -21,7 +21,10 @@ _PICKLED_FILE = "adapter_model.bin"
 
 
 def is_adapter(folder: Folder) -> bool:
-    """A config with no adapter weights, beside a whole model's, is left over from a merge."""
+    """Whether the folder holds a LoRA adapter.
+
+    A config with no adapter weights, beside a whole model's, is left over from a merge.
+    """
     folder.watch([CONFIG_FILE, WEIGHTS_FILE])
     if not folder.offers(CONFIG_FILE):
         return False
