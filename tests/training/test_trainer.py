@@ -139,7 +139,7 @@ def test_the_graph_is_standard_onnx_and_does_no_work_for_frozen_weights():
     weights = random_weights(spec.decoder(), 0, np.dtype(np.float32))
 
     def products(trained):
-        model = training_graph(spec, weights, trained)
+        model = training_graph(spec.decoder(), weights, trained)
         onnx.checker.check_model(ir.to_proto(model))
         assert {node.domain for node in model.graph} == {""}
         return sum(node.op_type in ("Gemm", "MatMul") for node in model.graph)
