@@ -24,7 +24,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=fast;
 set(sources ops/kernels)
 add_library(registration OBJECT ${sources}/library.cc ${sources}/call.cc ${sources}/operands.cc)
 add_library(cpu_ops OBJECT
-  ${sources}/cpu/ops.cc ${sources}/cpu/sequences.cc
+  ${sources}/cpu/ops.cc ${sources}/cpu/product_ops.cc ${sources}/cpu/sequences.cc
   ${sources}/cpu/instruction_sets.cc ${sources}/cpu/workers.cc)
 add_library(lowering_cpu MODULE)
 target_link_libraries(lowering_cpu PRIVATE registration cpu_ops)
@@ -40,6 +40,7 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx_vnni ${avx2} -mavxvnni -DLOWERING_AVX2)
   add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   # GCC 12's own AVX-512 header sets off these warnings.
   target_compile_options(avx512 PRIVATE
@@ -47,6 +48,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
 else()
   add_instruction_set(neon)
   add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
+  add_instruction_set(neon_i8mm -march=armv8.2-a+dotprod+i8mm -DLOWERING_NEON_DOT)
 endif()
 
 install(TARGETS lowering_cpu LIBRARY DESTINATION lowering/ops)

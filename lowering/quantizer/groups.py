@@ -14,7 +14,6 @@ Floats = NDArray[np.float32]
 
 # The candidates: how many steps to add to those that just cover a group's range.
 _STRETCHES = (0.0, -1.0, 0.7)
-_STRETCHES_WITH_OFFSETS = (0.0, -0.7, 0.7)
 
 # Fitted to one important weight alone, a scale may shrink by half and cut off the group's peak,
 # whose channel may be quiet only on the tokens that were tried. So it may shrink by this many
@@ -38,36 +37,6 @@ def fit_scales(values: Floats, importance: Floats, bits: int) -> Floats:
         energies[index] = _dot(np.square(codes, out=codes), importance)
     least = np.maximum(high, -low) * (_unclipped_share(half) / half)
     return _best(*_refit(agreements, energies, least))
-
-
-def fit_scales_and_anchors(
-    values: Floats, importance: Floats, bits: int
-) -> tuple[Floats, Floats, Floats]:
-    """For codes with an offset: (scale, mean value, mean code). The line passes through the means.
-
-    Each group's importance sums to 1. Every candidate has a level at the group's weighted mean, so
-    a weight that matters far more than its neighbours is stored almost exactly.
-    """
-    top = (1 << bits) - 1
-    mean = _dot(values, importance)
-    centred = values - mean
-    low, high = centred.min(axis=0), centred.max(axis=0)
-    steps = top + np.array(_STRETCHES_WITH_OFFSETS, np.float32)[:, None]
-    densities = steps * inverse(high - low)
-    firsts = np.rint(densities * ((low + high) / 2) - top / 2)
-
-    codes, weighted = np.empty((2, *values.shape), np.float32)
-    means, agreements, energies = np.empty((3, *firsts.shape), np.float32)
-    for index, (density, first) in enumerate(zip(densities, firsts, strict=True)):
-        np.rint(np.multiply(centred, density, out=codes), out=codes)
-        np.minimum(np.maximum(codes, first, out=codes), first + top, out=codes)
-        means[index] = np.multiply(codes, importance, out=weighted).sum(axis=0)
-        agreements[index] = _dot(weighted, centred)
-        energies[index] = _dot(weighted, codes)
-    # The whole loss may fall on one side, and the range is up to twice the peak.
-    least = (high - low) * ((1 + _unclipped_share(1 << bits - 1)) / 2 / top)
-    scales, gains = _refit(agreements, energies - means * means, least)
-    return _best(scales, gains), mean, _best(means - firsts, gains)
 
 
 def inverse(values: Floats) -> Floats:

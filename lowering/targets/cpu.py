@@ -16,6 +16,8 @@ from lowering.passes.caches.pack_sequences import pack_sequences
 from lowering.passes.caches.trim_positions import trim_positions
 from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
+from lowering.passes.fusions.fuse_normed_products import fuse_normed_products
+from lowering.passes.fusions.fuse_residuals import fuse_residuals
 from lowering.passes.rounding.pad_rotary_table import pad_rotary_table
 from lowering.passes.weights.encode_weights import EVERY_TYPE, encode_weights
 from lowering.passes.weights.pack_panels import pack_panels
@@ -26,12 +28,14 @@ def _passes(precision: Precision) -> list[Pass]:
     return [
         fuse_loop_gate,
         fuse_gated_residual,
-        partial(encode_weights, precision=precision, native=EVERY_TYPE, every_layout=True),
+        partial(encode_weights, precision=precision, native=EVERY_TYPE, rotated=True),
         partial(move_padding, to_the_left=True),
         partial(add_in_place_caches, choose_type=choose_cache_type),
         partial(trim_positions, spare_slots=SPARE_SLOTS, padded_on_the_right=False),
         partial(pack_sequences, spare_slots=SPARE_SLOTS),
         pack_panels,
+        fuse_normed_products,
+        fuse_residuals,
         pad_rotary_table,
     ]
 

@@ -26,7 +26,7 @@ def _passes(precision: Precision) -> list[Pass]:
     return [
         fuse_loop_gate,
         fuse_gated_residual,
-        partial(encode_weights, precision=precision, native=EVERY_TYPE, every_layout=False),
+        partial(encode_weights, precision=precision, native=EVERY_TYPE, rotated=False),
         move_padding_on_device,
         # onnxruntime's attention keeps its cache in the type that it computes in.
         partial(add_in_place_caches, choose_type=choose_activation_type),

@@ -19,7 +19,7 @@ def _passes(precision: Precision) -> list[Pass]:
     return [
         fuse_loop_gate,
         fuse_gated_residual,
-        partial(encode_weights, precision=precision, native=FLOAT32_OR_CODES, every_layout=False),
+        partial(encode_weights, precision=precision, native=FLOAT32_OR_CODES, rotated=False),
         add_growing_caches,
         partial(store_as_nbits, contrib_ops=False, narrow=False),
     ]

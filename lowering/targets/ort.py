@@ -26,7 +26,7 @@ def _passes(precision: Precision) -> list[Pass]:
     return [
         fuse_loop_gate,
         fuse_gated_residual,
-        partial(encode_weights, precision=precision, native=FLOAT32_OR_CODES, every_layout=False),
+        partial(encode_weights, precision=precision, native=FLOAT32_OR_CODES, rotated=False),
         partial(move_padding, to_the_left=False),
         partial(add_in_place_caches, choose_type=lambda graph: ir.DataType.FLOAT),
         partial(trim_positions, spare_slots=SPARE_SLOTS, padded_on_the_right=True),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, BinaryIO
 
 import ml_dtypes
@@ -11,6 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from lowering.weights.layouts import Layout, Quantized
+from lowering.weights.rotated import RotatedLayout, RotatedRows, rotate
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
@@ -28,6 +30,16 @@ class Quantization:
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """The codes that a rotated matrix is stored as."""
+
+    layout: RotatedLayout
+    rows: Callable[[int, int], RotatedRows]
+    balance: "Weight"
+    """The matrices that multiply one input share it."""
+
+
+@dataclass(frozen=True)
 class Weight:
     """A tensor that can be read in slices of its first axis."""
 
@@ -37,6 +49,8 @@ class Weight:
     """(start, stop) -> those rows, for 0 <= start < stop <= shape[0]."""
     quantization: Quantization | None = None
     """If there is one, `rows` gives its values as float32."""
+    rotation: Rotation | None = None
+    """Likewise. A matrix has at most one of the two."""
 
     @staticmethod
     def quantized(shape: tuple[int, ...], quantization: Quantization) -> "Weight":
@@ -45,18 +59,31 @@ class Weight:
 
         return Weight(shape, FLOAT32, rows, quantization)
 
+    @staticmethod
+    def rotated(shape: tuple[int, ...], rotation: Rotation) -> "Weight":
+        def rows(start: int, stop: int) -> NDArray[Any]:
+            values = rotate(rotation.rows(start, stop).dequantized(), rotation.layout.span)
+            return np.multiply(values, rotation.balance.whole(), out=values)
+
+        return Weight(shape, FLOAT32, rows, rotation=rotation)
+
+    @staticmethod
+    def computed(shape: tuple[int, ...], compute: Callable[[], NDArray[Any]]) -> "Weight":
+        """Make a small float32 weight that is worked out whole, when it is first read."""
+        whole = cache(compute)
+        return Weight(shape, FLOAT32, lambda start, stop: whole()[start:stop])
+
     @property
     def nbytes(self) -> int:
         """As it is stored."""
-        if self.quantization is None:
+        if (codes := self.quantization or self.rotation) is None:
             return math.prod(self.shape) * self.dtype.itemsize
-        layout = self.quantization.layout
-        return math.prod(self.shape) // layout.span * layout.span_bytes
+        return math.prod(self.shape) // codes.layout.span * codes.layout.span_bytes
 
     @property
     def is_float32(self) -> bool:
         """As it is stored."""
-        return self.dtype == FLOAT32 and self.quantization is None
+        return self.dtype == FLOAT32 and not (self.quantization or self.rotation)
 
     def whole(self) -> NDArray[Any]:
         return self.rows(0, self.shape[0])

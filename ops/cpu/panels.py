@@ -61,7 +61,7 @@ def _panel_linear_rule(x: Type, panels: Type, row_count: int) -> Type | list[Typ
     return LINEAR.rule(x, _from_panels_rule(panels, row_count))
 
 
-def panel_product_cost(x: Type, panels: Type, row_count: int, **layout: int) -> Cost:
+def panel_product_cost(x: Type, *_: Type, row_count: int, **layout: int) -> Cost:
     return Cost(2 * x.width * row_count)
 
 

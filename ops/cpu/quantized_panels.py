@@ -31,18 +31,22 @@ from lowering.weights.layouts import Layout, Quantized
 
 
 def to_quantized_panels(rows: Quantized) -> NDArray[np.uint8]:
-    layout = rows.layout
-    panels, spans = panel_count(len(rows.codes)), rows.scales.shape[1]
+    parts = [rows.scales, rows.multipliers, to_lines(rows.codes, rows.layout.bits)]
+    return in_spans([part for part in parts if part is not None], rows.scales.shape[1])
+
+
+def in_spans(parts: list[NDArray[Any]], spans: int) -> NDArray[np.uint8]:
+    """Lay out arrays that each have a first axis for the rows, with 32 rows side by side."""
+    panels = panel_count(len(parts[0]))
 
     def by_span(values: NDArray[Any]) -> NDArray[np.uint8]:
         lanes_last = whole_panels(values).reshape(panels, PANEL_WIDTH, -1).swapaxes(1, 2)
         return np.ascontiguousarray(lanes_last).view(np.uint8).reshape(panels, spans, -1)
 
-    parts = [rows.scales, rows.multipliers, _lines(rows.codes, layout.bits)]
-    return np.concatenate([by_span(part) for part in parts if part is not None], axis=2)
+    return np.concatenate(list(map(by_span, parts)), axis=2)
 
 
-def _lines(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
+def to_lines(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
     quads = np.ascontiguousarray(codes).view(np.uint32).reshape(len(codes), -1, 8)
     if bits == 8:
         return quads
@@ -86,22 +90,35 @@ def FromQuantizedPanels(
     )
     group_terms = op.Transpose(scales * multipliers, perm=[3, 0, 4, 1, 2, 5])
 
-    lines = op.Reshape(
-        op.Slice(panels, codes_start, op.Shape(panels, start=2), [2]),
-        op.Concat([0, -1], op.Unsqueeze(bits, [0]), [32, 4], axis=0),
-    )
-    low_bits = op.Where(bits == 8, 8, op.Constant(value_int=4))
-    low = own.CodePart(lines, op.Constant(value_int=0), low_bits)
-    high = own.CodePart(lines, low_bits, bits - low_bits)
+    whole = own.Codes(op.Slice(panels, codes_start, op.Shape(panels, start=2), [2]), bits=bits)
     codes = op.Reshape(
-        op.Transpose(op.Cast(low + high * 16, to=TensorProto.FLOAT), perm=[0, 3, 1, 2, 4]),
-        op.Concat([0, 32, -1], groups, group, axis=0),
+        op.Cast(whole, to=TensorProto.FLOAT), op.Concat([0, 32, -1], groups, group, axis=0)
     )
 
     has_offsets = op.Cast(offsets, to=TensorProto.FLOAT)
     middle = op.Pow(2.0, op.Cast(bits - 1, to=TensorProto.FLOAT)) * (1.0 - has_offsets)
     values = (codes - middle) * group_terms[0] + op.Gather(group_terms, offsets) * has_offsets
     return op.Slice(op.Flatten(values, axis=2), [0], op.Unsqueeze(row_count, [0]))
+
+
+def Codes(stored: Tensor, bits: int) -> Tensor:
+    """Unpack the lines in [panels, spans, bytes] to [panels, 32 rows, columns]."""
+    lines = op.Reshape(stored, op.Concat([0, -1], op.Unsqueeze(bits, [0]), [32, 4], axis=0))
+    low_bits = op.Where(bits == 8, 8, op.Constant(value_int=4))
+    low = own.CodePart(lines, op.Constant(value_int=0), low_bits)
+    high = own.CodePart(lines, low_bits, bits - low_bits)
+    return op.Reshape(op.Transpose(low + high * 16, perm=[0, 3, 1, 2, 4]), [0, 32, -1])
+
+
+def _codes_rule(stored: Type, bits: int) -> Type:
+    panels, spans, _ = stored.shape
+    return Type(stored.dtype, (panels, PANEL_WIDTH, int(spans) * stored.width // (4 * bits)))
+
+
+def _codes_sample(random: Generator) -> Case:
+    bits = random.choice([4, 5, 6, 8]).item()
+    shape = size(random, 3), size(random, 5), 128 * bits * size(random, 4)
+    return Case([random.integers(256, size=shape, dtype=np.uint8)], {"bits": bits})
 
 
 def CodePart(lines: Tensor, first_line: Tensor, width: Tensor) -> Tensor:
@@ -187,6 +204,7 @@ def _embedding_sample(random: Generator) -> Case:
     return _case(rows, random.integers(len(rows.codes), size=(size(random, 3), size(random, 40))))
 
 
+CODES = Op(Codes, _codes_rule, _codes_sample, version=1, reach=PER_TOKEN, matrices=(), cost=free)
 CODE_PART = Op(
     CodePart, _code_part_rule, _code_part_sample, version=1, reach=PER_TOKEN, matrices=(), cost=free
 )

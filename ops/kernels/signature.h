@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -37,7 +38,7 @@ inline Attribute real_attribute(std::string_view name, std::optional<float> fall
 }
 
 struct Signature {
-  const char* name;
+  std::string name;
   int version;
   std::vector<Input> inputs;
   std::vector<Type> outputs;

@@ -1,7 +1,6 @@
 """Choose the type that each weight matrix is stored in."""
 
 from collections.abc import Collection
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,10 +12,8 @@ from lowering.errors import LoweringError
 from lowering.graph.editing import set_tensor, weight_of
 from lowering.ops.catalog import record_of
 from lowering.passes.weights.separate_outliers import separate_outliers
-from lowering.quantizer.importance import Importance
-from lowering.quantizer.layout_choice import choose_layout
-from lowering.quantizer.rows import quantize
-from lowering.weights.layouts import Layout
+from lowering.quantizer.layout_choice import choose_layout, choose_rotated_layout
+from lowering.quantizer.rounding import Layouts, rounded_matrices
 from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight, WeightTensor, all_finite
 
 EVERY_TYPE = frozenset({"float32", "float16", "bfloat16", "quantized"})
@@ -34,34 +31,35 @@ def matrices(graph: ir.Graph) -> list[ir.Value]:
 
 
 def encode_weights(
-    model: ir.Model, precision: Precision, native: Collection[str], every_layout: bool
+    model: ir.Model, precision: Precision, native: Collection[str], rotated: bool
 ) -> None:
-    """`keep` widens only a type that is not `native`, as the target's products cannot read it."""
+    """Quantize or convert each matrix. `rotated` is the format that only our CPU kernels read.
+
+    `keep` widens only a type that is not `native`, as the target's products cannot read it.
+    """
     graph = model.graph
-    layouts = _new_layouts(graph, _BITS[precision], every_layout) if precision in _BITS else {}
+    layouts = _new_layouts(graph, _BITS[precision], rotated) if precision in _BITS else {}
     if precision not in _TYPES:
         coded = [m for m in matrices(graph) if m in layouts or weight_of(m).quantization]
         separate_outliers(graph, coded)
-    importance = Importance(graph) if layouts else None
+    quantized = rounded_matrices(graph, layouts) if layouts else {}
     for matrix in matrices(graph):
-        weight, name = weight_of(matrix), str(matrix.name)
-        if importance and matrix in layouts:
-            columns = partial(importance.of, name, weight.shape[1])
-            weight = quantize(weight, layouts[matrix], columns, name)
+        weight = weight_of(matrix)
+        if matrix in quantized:
+            weight = quantized[matrix]
         elif precision in _TYPES:
-            weight = _converted(weight, precision, name)
+            weight = _converted(weight, precision, str(matrix.name))
         elif ("quantized" if weight.quantization else weight.dtype.name) not in native:
             weight = weight.widened()
         set_tensor(matrix, WeightTensor(weight))
 
 
-def _new_layouts(
-    graph: ir.Graph, bits: Literal[4, 8], every_layout: bool
-) -> dict[ir.Value, Layout]:
-    """For the matrices that a layout can hold in fewer bits. The others are left to `keep`."""
-    layouts = {}
+def _new_layouts(graph: ir.Graph, bits: Literal[4, 8], rotated: bool) -> Layouts:
+    """Choose for the matrices that a layout can hold in fewer bits. The others are kept."""
+    layouts: Layouts = {}
     for matrix in matrices(graph):
-        layout, codes = choose_layout(matrix, bits, every_layout), weight_of(matrix).quantization
+        layout = choose_rotated_layout(matrix, bits) if rotated else choose_layout(matrix, bits)
+        codes = weight_of(matrix).quantization
         if layout and (codes is None or layout.bits < codes.layout.bits):
             layouts[matrix] = layout
     return layouts

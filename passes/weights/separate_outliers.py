@@ -6,7 +6,6 @@
 are kept, and a tied embedding still has every column.
 """
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -37,9 +36,7 @@ def separate_outliers(graph: ir.Graph, matrices: list[ir.Value]) -> None:
 
 
 def _columns(weight: Weight, channels: Channels) -> Weight:
-    @cache
     def whole() -> NDArray[Any]:
         return np.concatenate([rows[:, channels] for rows in weight.pieces()]).astype(FLOAT32)
 
-    shape = weight.shape[0], len(channels)
-    return Weight(shape, FLOAT32, lambda start, stop: whole()[start:stop])
+    return Weight.computed((weight.shape[0], len(channels)), whole)

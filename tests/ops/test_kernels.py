@@ -24,10 +24,13 @@ def sample(name, seed):
 def tolerance(name, case, wanted):
     """Long inputs may go through 16-bit integers, with errors near 2e-4 of an output's size."""
     tokens = np.prod(case.inputs[0].shape[:2])
-    if name == "PanelLinear" and case.inputs[1].itemsize == 2 and tokens >= 24:
-        return 1.5e-3
-    if name == "QuantizedLinear" and case.attributes["bits"] > 4 and tokens >= 96:
-        return 1.5e-3 * wanted.std(axis=(0, 1)).max()
+    if OPS[name].matrices and "Embedding" not in name:
+        panels = case.inputs[OPS[name].places(OPS[name].matrices)[0]]
+        gain = 4 if "GateUp" in name else 1  # each factor multiplies the other's error
+        if panels.itemsize == 2 and tokens >= 24:
+            return 1.5e-3 * gain
+        if name.startswith("Quantized") and case.attributes["bits"] > 4 and tokens >= 96:
+            return 1.5e-3 * gain * wanted.std(axis=(0, 1)).max()
     if "Attention" in name and cache_of(case).itemsize == 2 and most_queries(name, case) > 17:
         return 1.5e-3
     return 2e-5

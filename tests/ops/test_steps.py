@@ -14,8 +14,7 @@ pytestmark = pytest.mark.usefixtures("instruction_set")
 TOKEN_WISE = [
     "GatedResidual",
     "LoopGate",
-    "PanelLinear",
-    "QuantizedLinear",
+    *(name for name, op in OPS.items() if op.matrices and op.kernels and "Embed" not in name),
     "RMSNorm",
     "Rotary",
     "SwiGLU",
@@ -31,10 +30,10 @@ def test_a_token_does_not_depend_on_how_many_others_share_its_step(name):
             normal(random, 1, count, a.shape[2]) if a.shape[:-1] == case.inputs[0].shape[:2] else a
             for a in case.inputs
         ]
-        (together,) = run_op(OPS[name], Case(inputs, case.attributes), kernels=True)
+        together = np.dstack(run_op(OPS[name], Case(inputs, case.attributes), kernels=True))
         for token in (0, count - 1):
             own = [a[:, [token]] if a.shape[:-1] == (1, count) else a for a in inputs]
-            (alone,) = run_op(OPS[name], Case(own, case.attributes), kernels=True)
+            alone = np.dstack(run_op(OPS[name], Case(own, case.attributes), kernels=True))
             np.testing.assert_array_equal(alone, together[:, [token]], err_msg=f"seed {seed}")
 
 

@@ -12,7 +12,11 @@
 #define LOWERING_AVX512
 #elif defined(__AVX2__)
 #define LOWERING_AVX2
-#elif defined(__ARM_FEATURE_DOTPROD)
+#endif
+#if defined(__AVXVNNI__) && !defined(__AVX512VNNI__)
+#define LOWERING_AVX_VNNI
+#endif
+#if defined(__ARM_FEATURE_DOTPROD)
 #define LOWERING_NEON_DOT
 #endif
 #include "cpu/byte_dots.h"
@@ -63,6 +67,15 @@ double operations(int products_per_lane, Step step) {
   });
 }
 
+template <int kBits>
+double byte_operations() {
+  return operations<Ints>(8, [](Ints sums, Ints a, Ints b) {
+    Ints other = a;
+    hide(other);
+    return ByteDots<kBits>::add(sums, a, b, other, b);
+  });
+}
+
 template <int kStreams>
 double reading(const char* memory, Index share) {
   return rate(share, [=](int thread) {
@@ -97,9 +110,9 @@ int main(int, char** words) {
 #else
   const double pairs = floats;
 #endif
-  // AVX2 multiplies bytes no faster than 16-bit integers, unless one side has only 4 bits.
-  const double eights = operations<Ints>(4, [](auto... x) { return ByteDots<8>::add(x...); });
-  const double fours = operations<Ints>(4, [](auto... x) { return ByteDots<4>::add(x...); });
+  // AVX2 multiplies bytes no faster than 16-bit integers, unless one side has only the 6 bits
+  // of int4's levels.
+  const double eights = byte_operations<8>(), fours = byte_operations<6>();
   std::printf(R"({"read": %g, "float32": %g, "keep": %g, "int8": %g, "int4": %g})", bytes, floats,
               pairs, std::max(pairs, eights), fours);
 }

@@ -44,6 +44,22 @@ LOWERING_INLINE float dot(const float* a, const float* b, Index size) {
   return sum(parts[0] + parts[1] + (parts[2] + parts[3]));
 }
 
+// So short a memset would be a slow string instruction.
+template <Index kCount>
+LOWERING_INLINE void clear(float* values) {
+  LOWERING_UNROLL for (Index i = 0; i < kCount; i += kLanes) store(opaque(values) + i, Floats{});
+}
+
+// The largest magnitude, or NaN if there is one.
+template <int kVectors>
+LOWERING_INLINE float peak(const Floats (&x)[kVectors]) {
+  // As integers, magnitudes keep their order and NaN is the largest.
+  auto higher = [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; };
+  Floats top{};
+  LOWERING_UNROLL for (Floats values : x) top = higher(top, magnitude(values));
+  return fold(top, higher);
+}
+
 // For judging a rounding: +1 for each value of at least `fine` steps, and -1 for each coarser one.
 // Zeros are exact, and have no vote.
 LOWERING_INLINE Ints votes(Floats values, Floats in_steps, float fine) {

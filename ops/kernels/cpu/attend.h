@@ -122,11 +122,7 @@ void score_block(const Span& s, const KeyBlock<T>& block, const LeftSide& querie
       continue;
     }
     keys_to_panel(block.keys + at, count - key, head_width, panel);
-    for (Index row = first; row < rows; ++row) {
-      // So short a memset would be a slow string instruction.
-      for (int v = 0; v < kPanelVectors; ++v)
-        store(opaque(scores[row] + key) + v * kLanes, Floats{});
-    }
+    for (Index row = first; row < rows; ++row) clear<kPanelWidth>(scores[row] + key);
     queries.multiply(rounded, scores.from(0, key), first, panel, head_width,
                      {block.values + at, kPanelWidth * sizeof(T)});
   }

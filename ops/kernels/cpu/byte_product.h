@@ -24,11 +24,8 @@ struct ByteRow {
 // Rounds one group into `row`, and leaves what was lost in `x`. Returns whether that is small.
 template <int kBits, int kVectors>
 LOWERING_INLINE bool round_group(Floats (&x)[kVectors], ByteRow<kBits>& row, Index group) {
-  // As integers, magnitudes keep their order and NaN is the largest, so NaN reaches the step.
-  auto higher = [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; };
-  Floats top{}, total{};
-  for (Floats values : x) top = higher(top, magnitude(values));
-  const float step = fold(top, higher) / 127, inverse = step > 1e-36f ? 1 / step : 0;
+  const float step = peak(x) / 127, inverse = step > 1e-36f ? 1 / step : 0;
+  Floats total{};
   Ints balance{};
   for (int v = 0; v < kVectors; ++v) {
     const Ints rounded = nearest(x[v] * inverse);
@@ -64,33 +61,24 @@ template <int kRows, int kStoredBits, int kBits>
 LOWERING_INLINE void add_group_product(float* sums, const ByteRow<kBits>* rows, Index group,
                                        const uint8_t* lines, int first_quad,
                                        const GroupTerms& terms) {
-  using Dots = ByteDots<kBits>;
-  constexpr int kVectors = kRows == 1 ? kPanelVectors : kTileVectors / kTileRows;
+  constexpr int kVectors = kRows == 1 ? kPanelVectors : kByteVectors;
   constexpr int kQuads = group_depth(kBits) / 4;
   constexpr Index kRowWords = sizeof(*rows) / 4;
   LOWERING_NO_UNROLL for (Index lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {
     const int8_t* values = opaque(rows->values + group * group_depth(kBits));
     const uint8_t* codes = opaque(lines + 4 * lane);
-    Ints tile[kRows][kVectors] = {};
-    LOWERING_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      Ints right[kVectors];
-      LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
-        right[v] = Dots::adapt(read_quad<kStoredBits>(codes + 4 * v * kLanes, first_quad + quad));
-      }
-      LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Ints x = read<int32_t>(values + 4 * (r * kRowWords + quad)) + Ints{};
-        LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
-          tile[r][v] = Dots::add(tile[r][v], right[v], x);
-        }
-      }
-      if (kRows > 2) forget_memory();
+    ByteTile<kBits, kRows, kVectors> tile;
+    LOWERING_UNROLL for (int quad = 0; quad < kQuads; quad += 2) {
+      tile.template add<sizeof(*rows)>(values + 4 * quad, [&](int i, int v) LOWERING_INLINED {
+        return read_quad<kStoredBits>(codes + 4 * v * kLanes, first_quad + quad + i);
+      });
     }
     const float* step_and_total = opaque(rows->steps_and_totals + 2 * group);
     LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
       const float step = step_and_total[r * kRowWords], total = step_and_total[r * kRowWords + 1];
       LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Index at = lane + v * kLanes;
-        const Floats scaled = to_floats(Dots::widen(tile[r][v])) * load(terms.scales + at);
+        const Floats scaled = to_floats(tile.at(r, v)) * load(terms.scales + at);
         const Floats shifted = load(sums + r * kPanelWidth + at) + total * load(terms.offsets + at);
         store(sums + r * kPanelWidth + at, shifted + step * scaled);
       }
@@ -98,18 +86,19 @@ LOWERING_INLINE void add_group_product(float* sums, const ByteRow<kBits>* rows, 
   }
 }
 
-// Every token's blocks, rounded. Each array runs [block, token].
+// Every token's blocks, rounded. Each array is in the order of the tiling.
 template <int kBits>
 struct RoundedInput {
+  Tiling<kByteRows> tiling;
   ByteRow<kBits>*rows, *remainders;
   uint32_t* coarse;  // a bit for each group that has a remainder
 
-  RoundedInput(const LinearProblem<QuantizedPanels>& p, const Workers& workers) {
-    const Index count = divide_up(p.weight.depth, kBlockDepth) * p.tokens;
-    rows = scratch<ByteRow<kBits>>(Scratch::kShared, 2 * count);
-    remainders = rows + count;
-    coarse = scratch<uint32_t>(Scratch::kStaging, count);
-    round_blocks(p, workers, [&](const float* x, Index depth, Index i) {
+  RoundedInput(const LinearProblem<QuantizedPanels>& p, const Workers& workers)
+      : tiling{p.tokens, p.depth},
+        rows(scratch<ByteRow<kBits>>(Scratch::kShared, 2 * tiling.size())),
+        remainders(rows + tiling.size()),
+        coarse(scratch<uint32_t>(Scratch::kStaging, tiling.size())) {
+    tiling.for_each_block(p.x, workers, [&](const float* x, Index depth, Index i) {
       coarse[i] = round_to_bytes(x, depth, rows[i], remainders[i]);
     });
   }

@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "quantized_linear.h"
+#include "rotated_linear.h"
 #include "rowwise.h"
 
 namespace lowering {
@@ -12,6 +13,8 @@ extern const Kernels LOWERING_KERNELS = {
     .embedding = embedding,
     .quantized_linear = quantized_linear,
     .quantized_embedding = quantized_embedding,
+    .rotated_linear = rotated_linear,
+    .rotated_embedding = rotated_embedding,
     .rms_norm = rms_norm,
     .rotary = rotary,
     .swiglu = swiglu,

@@ -20,12 +20,12 @@ const T* weights_at(const Panels& panels, Index panel, Index start) {
 }
 
 template <int kRows, class T>
-LOWERING_APART void add_streams(const LinearProblem<Panels>& p, const Streams& streams) {
+LOWERING_APART void add_streams(const float* x, const Panels& weight, const Streams& streams) {
   constexpr Index kTurnDepth = kRows <= 2 ? 4 : 8, kRowBytes = kPanelWidth * sizeof(T);
   constexpr Index kAhead = 512 / sizeof(T);
-  const Index depth = p.weight.depth, stride = streams.panel_step * depth * kPanelWidth;
-  const T* first = weights_at<T>(p.weight, streams.first_panel, 0);
-  auto turn = [&, x = p.x, sums = streams.sums](Index k, Index count) LOWERING_INLINED {
+  const Index depth = weight.depth, stride = streams.panel_step * depth * kPanelWidth;
+  const T* first = weights_at<T>(weight, streams.first_panel, 0);
+  auto turn = [&, sums = streams.sums](Index k, Index count) LOWERING_INLINED {
     for (Index i = 0; i < streams.count; ++i) {
       const T* panel = first + i * stride + k * kPanelWidth;
       add_tile_product<kRows>({sums + i * kRows * kPanelWidth, kPanelWidth}, {x + k, depth}, panel,
@@ -38,32 +38,58 @@ LOWERING_APART void add_streams(const LinearProblem<Panels>& p, const Streams& s
 }
 
 template <class T>
+struct PanelReader {
+  struct Block {
+    const T* values;
+  };
+
+  static const char* stored(const Panels& weight, Index panel, Index block) {
+    return reinterpret_cast<const char*>(weights_at<T>(weight, panel, block * kBlockDepth));
+  }
+  static void read(const Panels& weight, Index panel, Index block, Block& to) {
+    to.values = weights_at<T>(weight, panel, block * kBlockDepth);
+  }
+};
+
+// A Product for multiply_in_blocks, which reads the weights where they lie.
+template <class T>
+struct FloatProduct : PanelReader<T> {
+  static constexpr Index kRows = kTileRows, kChunkBlocks = 8 / sizeof(T);
+  using Prepared = typename PanelReader<T>::Block;
+  Tiling<kRows> tiling;
+  const float* x;
+
+  void prepare(const Panels& weight, Index panel, Index block, Prepared& prepared) const {
+    this->read(weight, panel, block, prepared);
+  }
+  void add(const Prepared& prepared, Index block, Index token, Index tokens, float* sums) const {
+    const Rows<const float> left{x + token * tiling.depth + block * kBlockDepth, tiling.depth};
+    add_float_product({sums, kPanelWidth}, left, tokens, prepared.values, tiling.depth_of(block),
+                      {left[kRows], 0});
+  }
+};
+
+template <class T>
 void linear_in(const LinearProblem<Panels>& p, const Workers& workers) {
   if (p.tokens <= kTileRows) {
-    return multiply_in_streams(p, workers, [&](const Streams& streams) {
-      with_constant<kTileRows>(p.tokens, [&]<int kRows>() { add_streams<kRows, T>(p, streams); });
+    return multiply_in_streams<4>(p, workers, [&](const Panels& weight, const Streams& streams) {
+      with_constant<kTileRows>(p.tokens,
+                               [&]<int kRows>() { add_streams<kRows, T>(p.x, weight, streams); });
     });
   }
-  auto stored = [&](const Block& b, float* = nullptr) {
-    return weights_at<T>(p.weight, b.panel, b.start);
-  };
-  auto next = [&](const Block& b) {
-    return Upcoming{stored(b) + b.depth * kPanelWidth, kPanelWidth * sizeof(T)};
-  };
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
   // Float32 weights are computed in float32 throughout.
   if constexpr (sizeof(T) < sizeof(float)) {
-    if (p.tokens >= kFewestPairRows) return multiply_in_pairs(p, workers, stored, next);
+    if (p.tokens >= kFewestPairRows) {
+      return multiply_in_blocks(p, workers, PairProduct<Panels, PanelReader<T>>(p, workers));
+    }
   }
 #endif
-  multiply_in_blocks(p, workers, [&](const Block& b) {
-    const Rows<const float> x{p.x + b.start, p.weight.depth};
-    add_float_product(b.sums, x.from(b.first_token), b.tokens, stored(b), b.depth, next(b));
-  });
+  multiply_in_blocks(p, workers, FloatProduct<T>{{}, {p.tokens, p.depth}, p.x});
 }
 
 void linear(const LinearProblem<Panels>& p, const Workers& workers) {
-  if (p.tokens > 0) with_element_type(p.weight, [&]<class T>() { linear_in<T>(p, workers); });
+  with_element_type(p.weights[0], [&]<class T>() { linear_in<T>(normalized(p, workers), workers); });
 }
 
 void embedding(const EmbeddingProblem<Panels>& p, const Workers& workers) {

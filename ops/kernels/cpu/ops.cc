@@ -6,67 +6,12 @@
 #include "../library.h"
 #include "../operands.h"
 #include "instruction_sets.h"
+#include "product_ops.h"
 #include "sequences.h"
 #include "workers.h"
 
 namespace lowering {
 namespace {
-
-Index panel_rows(const Call& call, const Tensor& panels) {
-  const Index rows = call.integer("row_count");
-  call.require(rows > 0 && panels.shape[0] == (rows - 1) / kPanelWidth + 1 && panels.shape[1] > 0,
-               "ceil(row_count / 32) panels that are not empty");
-  return rows;
-}
-
-Panels float_panels(const Call& call) {
-  const Tensor panels = call.input("panels", 3);
-  call.require(panels.type == Type::kFloat32 || panels.type == Type::kFloat16 ||
-                   panels.type == Type::kBFloat16,
-               "float32, float16 or bfloat16 panels");
-  call.require(panels.shape[2] == kPanelWidth, "panels that are 32 wide");
-  return {panels.data, panels.type, panel_rows(call, panels), panels.shape[1]};
-}
-
-QuantizedPanels quantized_panels(const Call& call) {
-  const Tensor panels = call.input("panels", 3);
-  const Index bits = call.integer("bits"), span = call.integer("span");
-  const Index offsets = call.integer("offsets");
-  call.require((bits == 4 || bits == 5 || bits == 6 || bits == 8) &&
-                   (span == 32 || span == 64 || span == 128 || span == 256) &&
-                   (offsets == 0 || offsets == 1),
-               "a known layout");
-  const Index groups = span / group_depth(bits), multipliers = groups > 1 ? groups : 0;
-  const Index span_bytes = kPanelWidth * ((1 + offsets) * (2 + multipliers) + span * bits / 8);
-  call.require(panels.shape[2] == span_bytes, "spans of the layout's size");
-  return {static_cast<const uint8_t*>(panels.data),
-          panel_rows(call, panels),
-          panels.shape[1] * span,
-          bits,
-          span,
-          span_bytes,
-          offsets == 1};
-}
-
-template <auto kReadWeight, auto kKernel>
-void linear(const Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor x = call.input("x", 3);
-  const auto weight = kReadWeight(call);
-  call.require(x.shape[2] == weight.depth, "x as wide as the weight's input");
-  const Tensor output = call.output(0, {x.shape[0], x.shape[1], weight.rows});
-  (kernels.*kKernel)({x.floats(), weight, output.floats(), x.shape[0] * x.shape[1]}, workers);
-}
-
-template <auto kReadWeight, auto kKernel>
-void embedding(const Call& call, const Kernels& kernels, const Workers& workers) {
-  const Tensor ids = call.input("ids", 2);
-  const auto table = kReadWeight(call);
-  call.require(std::all_of(ids.integers(), ids.integers() + ids.shape.size(),
-                           [&](int64_t id) { return 0 <= id && id < table.rows; }),
-               "token ids inside the vocabulary");
-  const Tensor output = call.output(0, {ids.shape[0], ids.shape[1], table.depth});
-  (kernels.*kKernel)({ids.integers(), table, output.floats(), ids.shape.size()}, workers);
-}
 
 void rms_norm(const Call& call, const Kernels& kernels, const Workers& workers) {
   const Tensor x = call.input("x", 3), scale = call.input("scale", 1);
@@ -145,25 +90,14 @@ void cached_attention(const Call& call, const Kernels& kernels, const Workers& w
 }
 
 Library library_of(const Kernels& kernels) {
-  constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64,
-                 bytes = Type::kUint8, any = Type::kAny;
+  constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64, any = Type::kAny;
   const auto by = [&kernels](void (*run)(const Call&, const Kernels&, const Workers&)) {
     return [&kernels, run](const Call& call) { run(call, kernels, Workers(call)); };
   };
-  const Attribute rows = integer_attribute("row_count"), window = integer_attribute("window"),
-                  extra = integer_attribute("extra");
-  const std::vector<Attribute> layout = {rows, integer_attribute("bits"), integer_attribute("span"),
-                                         integer_attribute("offsets")};
+  const Attribute window = integer_attribute("window"), extra = integer_attribute("extra");
+  std::vector<Op> ops = product_ops(kernels);
   // clang-format off
-  std::vector<Op> ops = {
-      {by(linear<float_panels, &Kernels::linear>),
-       {"PanelLinear", 1, {{"x", real}, {"panels", any}}, {real}, {rows}}},
-      {by(embedding<float_panels, &Kernels::embedding>),
-       {"PanelEmbedding", 1, {{"ids", integer}, {"panels", any}}, {real}, {rows}}},
-      {by(linear<quantized_panels, &Kernels::quantized_linear>),
-       {"QuantizedLinear", 1, {{"x", real}, {"panels", bytes}}, {real}, layout}},
-      {by(embedding<quantized_panels, &Kernels::quantized_embedding>),
-       {"QuantizedEmbedding", 1, {{"ids", integer}, {"panels", bytes}}, {real}, layout}},
+  ops.insert(ops.end(), {
       {by(rms_norm),
        {"RMSNorm", 1, {{"x", real}, {"scale", real}}, {real}, {real_attribute("epsilon")}}},
       {by(rotary),
@@ -188,7 +122,7 @@ Library library_of(const Kernels& kernels) {
       {by(attention<false>),
        {"Attention", 1, {{"query", real}, {"keys", any}, {"values", any}, {"mask", integer}},
         {real}, {window}}},
-  };
+  });
   // onnxruntime cannot infer an output's type from two inputs of any type, so each is listed.
   for (const Type cache : {real, half}) {
     ops.insert(ops.end(), {

@@ -136,47 +136,76 @@ struct RoundedRows {
   RoundedRows from(Index row) const { return {floats.from(row), pairs + row, steps + row}; }
 };
 
-// sums[rows, kPanelWidth] += left[rows, depth] x panel[depth, kPanelWidth]. Meanwhile it fetches
-// `depth` turns of `upcoming`.
+// sums[rows, kPanelWidth] += left[rows, depth] x panel[depth, kPanelWidth], for one tile's rows.
+// `rounded` is the panel as round_panel left it, or null if it is unfit.
 template <class T>
-void add_rounded_product(Rows<float> sums, RoundedRows left, Index rows, const T* panel,
-                         Index depth, Upcoming upcoming) {
-  PairPanel rounded;
-  const bool panel_fit = round_panel(panel, depth, rounded);
-  for (Index row = 0, height, fetched = 0; row < rows; row += height) {
+LOWERING_INLINE void add_rounded_tile(Rows<float> sums, RoundedRows left, Index rows,
+                                      const PairPanel* rounded, const T* panel, Index depth) {
+  for (Index row = 0, height; row < rows; row += height) {
     // Tiles end where fitness changes, so a row's result never depends on its neighbours.
     const bool fit = left.steps[row] >= 0;
-    const Index room = least(kTileRows, rows - row);
-    for (height = 1; height < room && (left.steps[row + height] >= 0) == fit;) ++height;
-    while (fetched * rows < (row + height) * depth) upcoming.fetch(fetched++);
-    if (!fit || !panel_fit) {
+    for (height = 1; row + height < rows && (left.steps[row + height] >= 0) == fit;) ++height;
+    if (!fit || !rounded) {
       add_float_product(sums.from(row), left.floats.from(row), height, panel, depth, {panel, 0});
       continue;
     }
-    with_constant<kTileRows>(height, [&]<int kRows>() {
-      add_pair_product<kRows>(sums.from(row), left.pairs + row, left.steps + row, rounded, depth);
+    with_constant<kTileRows>(height, [&]<int kRows>() LOWERING_INLINED {
+      add_pair_product<kRows>(sums.from(row), left.pairs + row, left.steps + row, *rounded, depth);
     });
   }
 }
 
-// `read(block, floats)` gives a block's weights, and may use `floats` to hold them. `next(block)`
-// is where the following block is stored, with the bytes of each of its rows.
-template <class Weight, class Read, class Next>
-void multiply_in_pairs(const LinearProblem<Weight>& p, const Workers& workers, Read read,
-                       Next next) {
-  const Index count = divide_up(p.weight.depth, kBlockDepth) * p.tokens;
-  PairRow* pairs = scratch<PairRow>(Scratch::kShared, count);
-  float* steps = scratch<float>(Scratch::kStaging, count);
-  round_blocks(p, workers, [&](const float* x, Index depth, Index i) {
-    steps[i] = round_row(x, depth, pairs[i]);
-  });
-  multiply_in_blocks(p, workers, [&](const Block& b) {
-    const Index first = b.start / kBlockDepth * p.tokens;
-    const RoundedRows x{{p.x + b.start, p.weight.depth}, pairs + first, steps + first};
-    alignas(64) float floats[kBlockDepth * kPanelWidth];
-    add_rounded_product(b.sums, x.from(b.first_token), b.tokens, read(b, floats), b.depth, next(b));
-  });
+// The same for any number of rows. Meanwhile it fetches `depth` turns of `upcoming`.
+void add_rounded_product(Rows<float> sums, RoundedRows left, Index rows, const float* panel,
+                         Index depth, Upcoming upcoming) {
+  PairPanel rounded;
+  const bool fit = round_panel(panel, depth, rounded);
+  for (Index row = 0, fetched = 0; row < rows; row += kTileRows) {
+    const Index height = least(kTileRows, rows - row);
+    while (fetched * rows < (row + height) * depth) upcoming.fetch(fetched++);
+    add_rounded_tile(sums.from(row), left.from(row), height, fit ? &rounded : nullptr, panel, depth);
+  }
 }
+
+// A Product for multiply_in_blocks. A Reader has `stored`, and a Block that holds or points to a
+// block's `values` once `read` has filled it.
+template <class Weight, class Reader>
+struct PairProduct : Reader {
+  static constexpr Index kRows = kTileRows, kChunkBlocks = 4;
+  struct Prepared {
+    PairPanel rounded;
+    typename Reader::Block block;
+    bool fit;
+  };
+
+  Tiling<kRows> tiling;
+  const float* x;
+  PairRow* pairs;
+  float* steps;
+
+  PairProduct(const LinearProblem<Weight>& p, const Workers& workers)
+      : tiling{p.tokens, p.depth},
+        x(p.x),
+        pairs(scratch<PairRow>(Scratch::kShared, tiling.size())),
+        steps(scratch<float>(Scratch::kStaging, tiling.size())) {
+    tiling.for_each_block(x, workers, [&](const float* values, Index depth, Index i) {
+      steps[i] = round_row(values, depth, pairs[i]);
+    });
+  }
+
+  void prepare(const Weight& weight, Index panel, Index block, Prepared& prepared) const {
+    Reader::read(weight, panel, block, prepared.block);
+    prepared.fit = round_panel(prepared.block.values, tiling.depth_of(block), prepared.rounded);
+  }
+  LOWERING_INLINE void add(const Prepared& prepared, Index block, Index token, Index tokens,
+                           float* sums) const {
+    const Index i = tiling.place(token, block);
+    const Rows<const float> floats{x + token * tiling.depth + block * kBlockDepth, tiling.depth};
+    add_rounded_tile({sums, kPanelWidth}, {floats, pairs + i, steps + i}, tokens,
+                     prepared.fit ? &prepared.rounded : nullptr, prepared.block.values,
+                     tiling.depth_of(block));
+  }
+};
 
 #endif
 

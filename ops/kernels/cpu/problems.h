@@ -23,12 +23,27 @@ struct QuantizedPanels {
 
 constexpr Index group_depth(Index bits) { return bits == 6 ? 16 : 32; }
 
+// [ceil(rows / kPanelWidth), depth / span, span_bytes], as ops/cpu/rotated_panels.py describes.
+struct RotatedPanels {
+  const uint8_t* data;
+  Index rows, depth, bits, span, span_bytes;
+  const float* balance;  // [depth]
+};
+
+// One input times up to three matrices, which differ only in their rows.
 template <class Weight>
 struct LinearProblem {
-  const float* x;  // [tokens, weight.depth]
-  Weight weight;
-  float* output;  // [tokens, weight.rows]
-  Index tokens;
+  static constexpr Index kMostMatrices = 3;
+  const float* x;  // [tokens, depth]
+  Index tokens, depth;
+  const float* norm_scale = nullptr;  // [depth]; if it is given, x goes through RMSNorm first
+  float epsilon = 0;
+
+  Index count = 0;
+  Weight weights[kMostMatrices] = {};
+  float* outputs[kMostMatrices] = {};  // each [tokens, its weight's rows]
+  const float* residual = nullptr;     // shaped as the one output, and added to it
+  bool gated = false;                  // the one output is SwiGLU of two products
 };
 
 template <class Weight>
@@ -102,6 +117,8 @@ struct Kernels {
   void (*embedding)(const EmbeddingProblem<Panels>&, const Workers&);
   void (*quantized_linear)(const LinearProblem<QuantizedPanels>&, const Workers&);
   void (*quantized_embedding)(const EmbeddingProblem<QuantizedPanels>&, const Workers&);
+  void (*rotated_linear)(const LinearProblem<RotatedPanels>&, const Workers&);
+  void (*rotated_embedding)(const EmbeddingProblem<RotatedPanels>&, const Workers&);
   void (*rms_norm)(const RmsNormProblem&, const Workers&);
   void (*rotary)(const RotaryProblem&, const Workers&);
   void (*swiglu)(const SwiGluProblem&, const Workers&);

@@ -1,4 +1,4 @@
-// Reading a quantized panel, in the layout that ops/quantized_panels.py describes.
+// Reading a quantized panel, in the layout that ops/cpu/quantized_panels.py describes.
 #pragma once
 
 #include "float_product.h"
@@ -7,6 +7,14 @@ namespace lowering {
 namespace {
 
 constexpr Index kRunDepth = 32, kRunQuads = 8, kLineBytes = 4 * kPanelWidth;
+
+template <class Work>
+LOWERING_INLINE void with_bits(Index bits, Work work) {
+  if (bits == 4) return work.template operator()<4>();
+  if (bits == 5) return work.template operator()<5>();
+  if (bits == 6) return work.template operator()<6>();
+  work.template operator()<8>();
+}
 
 // The codes of a run's quad, for kLanes rows. `lines` points at the first of those rows.
 template <int kBits>

@@ -10,14 +10,6 @@ namespace {
 
 using QuantizedProblem = LinearProblem<QuantizedPanels>;
 
-template <class Work>
-void with_bits(const QuantizedPanels& panels, Work work) {
-  if (panels.bits == 4) return work.template operator()<4>();
-  if (panels.bits == 5) return work.template operator()<5>();
-  if (panels.bits == 6) return work.template operator()<6>();
-  work.template operator()<8>();
-}
-
 Index run_bytes(const QuantizedPanels& w) { return w.span_bytes * kRunDepth / w.span; }
 
 const uint8_t* stored_at(const QuantizedPanels& w, Index panel, Index start) {
@@ -26,14 +18,13 @@ const uint8_t* stored_at(const QuantizedPanels& w, Index panel, Index start) {
 
 // Steps, with or without guesses, all go this way, so their results agree to the bit.
 template <int kBits, int kRows>
-LOWERING_APART void add_streams(const QuantizedProblem problem, const RoundedInput<kBits> input,
+LOWERING_APART void add_streams(const RoundedInput<kBits> input, const QuantizedPanels weight,
                                 const Streams streams) {
-  const QuantizedPanels& weight = problem.weight;
-  const Index tokens = kRows == 1 ? 1 : problem.tokens, bytes = run_bytes(weight);
+  const Index tokens = kRows == 1 ? 1 : input.tiling.tokens, bytes = run_bytes(weight);
   const Index stride = streams.panel_step * (weight.depth / kRunDepth) * bytes;
   const uint8_t* ahead = stored_at(weight, streams.first_panel, 0) + bytes + 256;
   for (Index start = 0; start < weight.depth; start += kRunDepth, ahead += bytes) {
-    const Index first = start / kBlockDepth * tokens;
+    auto place = [&](size_t token) { return input.tiling.place(token, start / kBlockDepth); };
     for (Index stream = 0, fetched = 0; stream < streams.count; ++stream) {
       // Memory is asked for a line from each stream in turn, which is the order it is fastest in.
       for (; fetched * streams.count < (stream + 1) * bytes; fetched += 64) {
@@ -45,7 +36,7 @@ LOWERING_APART void add_streams(const QuantizedProblem problem, const RoundedInp
         GroupTerms terms;
         codes.read_terms(ByteDots<kBits>::kShift, terms);
         auto add = [&]<int kHeight>(const ByteRow<kBits>* rows, Index row) LOWERING_INLINED {
-          add_group_product<kHeight, kBits>(sums[row], rows + first + row, group, codes.lines,
+          add_group_product<kHeight, kBits>(sums[row], rows + place(row), group, codes.lines,
                                             first_quad, terms);
         };
         for (Index row = 0; row < tokens; row += kRows) {
@@ -54,7 +45,7 @@ LOWERING_APART void add_streams(const QuantizedProblem problem, const RoundedInp
           });
         }
         for (Index row = 0; row < tokens; ++row) {
-          const bool coarse = input.coarse[first + row] >> group & 1;
+          const bool coarse = input.coarse[place(row)] >> group & 1;
           if (coarse) [[unlikely]]
             add.template operator()<1>(input.remainders, row);
         }
@@ -72,17 +63,12 @@ struct UnpackedBlock {
   GroupTerms terms[kGroups];
   Index groups;
 
-  UnpackedBlock(const QuantizedPanels& weight, const Block& b) : groups(b.depth / kGroupDepth) {
-    for (Index start = b.start; start < b.start + b.depth; start += kRunDepth) {
-      for_each_group<kBits>(weight, b.panel, start,
-                            [&](auto codes, Index group, int first_quad) LOWERING_INLINED {
-                              codes.read_terms(ByteDots<kBits>::kShift, terms[group]);
-                              for (Index lane = 0; lane < kPanelWidth; lane += kLanes) {
-                                LOWERING_UNROLL for (int quad = 0; quad < kGroupDepth / 4; ++quad) {
-                                  write(quads[group][quad] + lane, codes(first_quad + quad, lane));
-                                }
-                              }
-                            });
+  LOWERING_INLINE void keep(const Group<kBits>& codes, Index group, int first_quad) {
+    codes.read_terms(ByteDots<kBits>::kShift, terms[group]);
+    for (Index lane = 0; lane < kPanelWidth; lane += kLanes) {
+      LOWERING_UNROLL for (int quad = 0; quad < kGroupDepth / 4; ++quad) {
+        write(quads[group][quad] + lane, codes(first_quad + quad, lane));
+      }
     }
   }
 
@@ -93,29 +79,45 @@ struct UnpackedBlock {
   }
 };
 
-template <int kBits>
-void add_block(const QuantizedProblem& p, const RoundedInput<kBits>& input, const Block& b) {
-  const UnpackedBlock<kBits> block(p.weight, b);
-  const Index first = b.start / kBlockDepth * p.tokens + b.first_token;
-  const ByteRow<kBits>* rows = input.rows + first;
-  const Upcoming next_block{stored_at(p.weight, b.panel, b.start + b.depth), 64};
-  const Index lines = divide_up(kBlockDepth / kRunDepth * run_bytes(p.weight), 64);
-  for (Index row = 0, fetched = 0; row < b.tokens; row += kTileRows) {
-    while (fetched * b.tokens < (row + kTileRows) * lines) next_block.fetch(fetched++);
-    with_constant<kTileRows>(b.tokens - row, [&]<int kRows>() LOWERING_APART {
-      const Upcoming next_rows{rows + row + kTileRows, kTileRows * sizeof(*rows) / block.kGroups};
-      for (Index group = 0; group < block.groups; ++group) {
-        next_rows.fetch_lines(group);
-        block.template add<kRows>(b.sums[row], rows + row, group);
-      }
-    });
+struct QuantizedBlocks {
+  static const char* stored(const QuantizedPanels& weight, Index panel, Index block) {
+    return reinterpret_cast<const char*>(stored_at(weight, panel, block * kBlockDepth));
   }
-  for (Index row = 0; row < b.tokens; ++row) {
-    for (uint32_t coarse = input.coarse[first + row]; coarse; coarse &= coarse - 1) {
-      block.template add<1>(b.sums[row], input.remainders + first + row, __builtin_ctz(coarse));
+};
+
+// A Product for multiply_in_blocks.
+template <int kBits>
+struct GroupProduct : QuantizedBlocks {
+  static constexpr Index kRows = kByteRows, kChunkBlocks = 8;
+  using Prepared = UnpackedBlock<kBits>;
+  const RoundedInput<kBits>& input;
+  const Tiling<kRows>& tiling = input.tiling;
+
+  void prepare(const QuantizedPanels& weight, Index panel, Index block, Prepared& prepared) const {
+    const Index depth = tiling.depth_of(block);
+    prepared.groups = depth / prepared.kGroupDepth;
+    for (Index start = 0; start < depth; start += kRunDepth) {
+      for_each_group<kBits>(weight, panel, block * kBlockDepth + start,
+                            [&](auto... group) LOWERING_INLINED { prepared.keep(group...); });
     }
   }
-}
+
+  void add(const Prepared& prepared, Index block, Index token, Index tokens, float* sums) const {
+    const Index first = tiling.place(token, block);
+    const ByteRow<kBits>* rows = input.rows + first;
+    with_constant<kRows>(tokens, [&]<int kHeight>() LOWERING_APART {
+      for (Index group = 0; group < prepared.groups; ++group) {
+        prepared.template add<kHeight>(sums, rows, group);
+      }
+    });
+    for (Index row = 0; row < tokens; ++row) {
+      for (uint32_t coarse = input.coarse[first + row]; coarse; coarse &= coarse - 1) {
+        prepared.template add<1>(sums + row * kPanelWidth, input.remainders + first + row,
+                                 __builtin_ctz(coarse));
+      }
+    }
+  }
+};
 
 // To weights[depth, kPanelWidth], for the rows from `lane` up to `end`.
 template <int kBits>
@@ -131,40 +133,45 @@ void dequantize(const QuantizedPanels& weight, Index panel, Index first, Index d
   }
 }
 
+// A Reader for PairProduct.
+template <int kBits>
+struct Dequantizer : QuantizedBlocks {
+  struct Block {
+    alignas(64) float values[kBlockDepth * kPanelWidth];
+  };
+
+  static void read(const QuantizedPanels& weight, Index panel, Index block, Block& to) {
+    const Index start = block * kBlockDepth, depth = least(kBlockDepth, weight.depth - start);
+    dequantize<kBits>(weight, panel, start, depth, 0, kPanelWidth, to.values);
+  }
+};
+
 template <int kBits>
 void quantized_linear_in(const QuantizedProblem& p, const Workers& workers) {
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
-  if (ByteDots<kBits>::kSlowerThanPairs && p.tokens >= 4 * kFewestPairRows) {
-    auto read = [&](const Block& b, float* floats) {
-      dequantize<kBits>(p.weight, b.panel, b.start, b.depth, 0, kPanelWidth, floats);
-      return floats;
-    };
-    auto next = [&](const Block& b) {
-      return Upcoming{stored_at(p.weight, b.panel, b.start + b.depth),
-                      run_bytes(p.weight) / kRunDepth};
-    };
-    return multiply_in_pairs(p, workers, read, next);
+  if constexpr (ByteDots<kBits>::kSlowerThanPairs) {
+    using Pairs = PairProduct<QuantizedPanels, Dequantizer<kBits>>;
+    if (p.tokens >= 4 * kFewestPairRows) return multiply_in_blocks(p, workers, Pairs(p, workers));
   }
 #endif
   const RoundedInput<kBits> input(p, workers);
   if (p.tokens > kMostStepTokens) {
-    return multiply_in_blocks(p, workers, [&](const Block& block) { add_block(p, input, block); });
+    return multiply_in_blocks(p, workers, GroupProduct<kBits>{{}, input});
   }
-  multiply_in_streams(p, workers, [&](const Streams& streams) {
-    // Codes are unpacked in registers here, which leaves room for fewer rows.
-    p.tokens == 1 ? add_streams<kBits, 1>(p, input, streams)
-                  : add_streams<kBits, 4>(p, input, streams);
+  multiply_in_streams<4>(p, workers, [&](const QuantizedPanels& weight, const Streams& streams) {
+    p.tokens == 1 ? add_streams<kBits, 1>(input, weight, streams)
+                  : add_streams<kBits, kByteRows>(input, weight, streams);
   });
 }
 
 void quantized_linear(const QuantizedProblem& p, const Workers& workers) {
-  if (p.tokens > 0)
-    with_bits(p.weight, [&]<int kBits>() { quantized_linear_in<kBits>(p, workers); });
+  with_bits(p.weights[0].bits,
+            [&]<int kBits>() { quantized_linear_in<kBits>(normalized(p, workers), workers); });
 }
 
 void quantized_embedding(const EmbeddingProblem<QuantizedPanels>& p, const Workers& workers) {
   const Index width = p.table.depth;
-  with_bits(p.table, [&]<int kBits>() {
+  with_bits(p.table.bits, [&]<int kBits>() {
     for_each_row(workers, p.tokens, width, [&](Index token) {
       const Index panel = p.ids[token] / kPanelWidth, row = p.ids[token] % kPanelWidth;
       alignas(64) float weights[kBlockDepth][kPanelWidth];

@@ -6,10 +6,14 @@
 namespace lowering {
 namespace {
 
+LOWERING_INLINE float rms_factor(const float* x, Index width, float epsilon) {
+  return 1 / __builtin_sqrtf(dot(x, x, width) / width + epsilon);
+}
+
 void rms_norm(const RmsNormProblem& p, const Workers& workers) {
   for_each_row(workers, p.runs, p.width, [&](Index run) {
     const float* x = p.x + run * p.width;
-    const float factor = 1 / __builtin_sqrtf(dot(x, x, p.width) / p.width + p.epsilon);
+    const float factor = rms_factor(x, p.width, p.epsilon);
     for_each_vector(p.width, [&](Index i, Index n) {
       store(p.output + run * p.width + i, load(x + i, n) * factor * load(p.scale + i, n), n);
     });

@@ -34,6 +34,7 @@ constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 24;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
@@ -54,6 +55,7 @@ LOWERING_INLINE Floats load(const float* from) { return read<Floats>(from); }
 LOWERING_INLINE void store(float* to, Floats values) { write(to, values); }
 
 // x86 multiplies 16-bit integers twice as fast as floats: `add_pair_products` takes two to a lane.
+// `look_up` replaces each byte, which is below 16, with its entry in a table.
 #if defined(LOWERING_AVX512)
 #define LOWERING_HAS_PAIR_PRODUCTS
 LOWERING_INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
@@ -72,6 +74,9 @@ LOWERING_INLINE void store(int8_t* to, Ints values) {
 }
 LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
+LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)nibbles);
 }
 #elif defined(LOWERING_AVX2)
 #define LOWERING_HAS_PAIR_PRODUCTS
@@ -92,13 +97,21 @@ LOWERING_INLINE void store(int8_t* to, Ints values) {
       _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
   write(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
 }
-// In assembly, because compilers regroup a chain of integer sums and then run out of registers.
+LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
+  const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(table));
+  return (Ints)_mm256_shuffle_epi8(twice, (__m256i)nibbles);
+}
 LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+#if defined(LOWERING_AVX_VNNI)
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#else
+  // In assembly, because compilers regroup a chain of integer sums and then run out of registers.
   Ints products;
   asm volatile("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0"
                : "+x"(sums), "=x"(products)
                : "x"(a), "x"(b));
   return sums;
+#endif
 }
 #else
 LOWERING_INLINE Floats load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
@@ -113,6 +126,9 @@ LOWERING_INLINE Floats load(const int8_t* from) {
 LOWERING_INLINE void store(int8_t* to, Ints values) {
   const int16x4_t words = vqmovn_s32(values);
   write(to, vget_lane_s32(vreinterpret_s32_s8(vqmovn_s16(vcombine_s16(words, words))), 0));
+}
+LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
+  return (Ints)vqtbl1q_u8(read<uint8x16_t>(table), (uint8x16_t)nibbles);
 }
 #endif
 

@@ -22,7 +22,7 @@ class Workers {
 };
 
 // Each thread keeps one buffer of each kind, so steady running allocates nothing.
-enum class Scratch { kTask, kShared, kStaging, kPlans, kKindCount };
+enum class Scratch { kTask, kShared, kStaging, kPlans, kNormalized, kPrepared, kKindCount };
 
 // Aligned to a cache line, and valid until this thread asks for the same kind again.
 void* scratch_bytes(Scratch kind, Index bytes);
