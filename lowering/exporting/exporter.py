@@ -2,32 +2,23 @@
 
 import os
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import onnx_ir as ir
 
 from lowering.choices import Precision, TargetName, WindowPolicy, check_choice
-from lowering.exporting.describing import describe
-from lowering.exporting.genai import write_genai_files
-from lowering.exporting.output_folder import check_destination, export_folder
-from lowering.exporting.writer import Progress, weight_bytes, write_model
+from lowering.errors import LoweringError
+from lowering.exporting.calibrating import CalibrationProgress, calibrated
+from lowering.exporting.job import Job
+from lowering.exporting.output_folder import check_destination
+from lowering.exporting.writer import Progress
 from lowering.model.builder import build_graph
 from lowering.model.spec import BaseSpec
 from lowering.ops.catalog import embed_bodies
-from lowering.passes.rounding.narrow_activations import activation_type
 from lowering.paths import user_path
 from lowering.readers.loading import open_source, source_weights
-from lowering.readers.native import spec_document
-from lowering.storage.checksums import file_checksum, sample_checksum
-from lowering.storage.manifest import FORMAT_VERSION, WEIGHTS_FILE, Manifest, write_manifest
-from lowering.targets import TARGETS
-from lowering.targets.pipeline import finish, lower
-from lowering.text.sampling_defaults import (
-    GENERATION_FILE,
-    read_sampling_defaults,
-    settings_not_applied,
-)
-from lowering.weights.fingerprint import fingerprint
+from lowering.text.sampling_defaults import GENERATION_FILE, settings_not_applied
 
 
 def export(
@@ -40,54 +31,33 @@ def export(
     force: bool = False,
     random_weights: int | None = None,
     revision: str | None = None,
+    calibrate: bool = False,
+    calibration_text: str | os.PathLike[str] | None = None,
     progress: Progress = lambda written, total: None,
+    calibration_progress: CalibrationProgress = lambda doing, done, total: None,
 ) -> Path:
     """Write `source` as an ONNX model in the folder `out`, or raise a LoweringError.
 
     `random_weights` is a seed. It takes the place of the source's weights, and a Spec or a lone
     config needs one. `force` replaces an earlier export's files in `out`, and no others.
-    `revision` is a branch, tag or commit of a source on the hub.
+    `revision` is a branch, tag or commit of a source on the hub. `calibrate` quantizes with error
+    feedback, on text that the model writes. `calibration_text` names a file, and implies it.
     """
     check_choice("target", target, TargetName)
     check_choice("precision", precision, Precision)
+    text_file = None if calibration_text is None else user_path(calibration_text)
+    if (calibrate or text_file) and precision not in ("int8", "int4"):
+        raise LoweringError(f"calibration needs the precision 'int8' or 'int4', not {precision!r}")
     folder = user_path(out)
     check_destination(folder, force)
     opened, spec = open_source(source, window_policy, revision)
     text = opened.text()
     weights = source_weights(opened, spec, random_weights)
-    decoder = spec.decoder()
-    model = build_graph(decoder, weights)
-    lower(model, TARGETS[target], precision)
-    interface = describe(model.graph, TARGETS[target], decoder)
-    finish(model, TARGETS[target])
-
-    with export_folder(folder, force, weight_bytes(model)) as staging:
-        for name, content in text.files.items():
-            (staging / name).write_bytes(content)
-        sampling = read_sampling_defaults(staging)
-        if interface.fixed_size_caches:
-            write_genai_files(staging, spec, interface, text.end_tokens, sampling)
-        weights_checksum = write_model(model, staging, progress)
-        paths = sorted(staging.iterdir())
-        manifest = Manifest(
-            format_version=FORMAT_VERSION,
-            files={path.name: path.stat().st_size for path in paths},
-            checksums={
-                path.name: weights_checksum if path.name == WEIGHTS_FILE else file_checksum(path)
-                for path in paths
-            },
-            weights_sample=sample_checksum(staging / WEIGHTS_FILE),
-            interface=interface,
-            spec=spec_document(spec),
-            target=target,
-            precision=precision,
-            activations=activation_type(model.graph).numpy().name,
-            window_policy=window_policy,
-            source_fingerprint=fingerprint(weights),
-            end_tokens=text.end_tokens,
-        )
-        opened.close()
-        write_manifest(staging, manifest)
+    job = Job(spec, weights, text, target, precision, window_policy)
+    with ExitStack() as stack:
+        if calibrate or text_file:
+            job = stack.enter_context(calibrated(job, folder, text_file, calibration_progress))
+        job.write(folder, force, progress, opened.close)
     if ignored := settings_not_applied(folder):
         warnings.warn(f"{GENERATION_FILE}: we do not apply {', '.join(ignored)}", stacklevel=2)
     return folder
@@ -96,7 +66,7 @@ def export(
 def build(
     spec: BaseSpec, window_policy: WindowPolicy = "exact", *, random_weights: int = 0
 ) -> ir.Model:
-    """The Spec's validated graph, before any pass. Its weights are drawn only when read."""
+    """Build a Spec's validated graph, before any pass. Its weights are drawn only when read."""
     opened, spec = open_source(spec, window_policy)
     model = build_graph(spec.decoder(), source_weights(opened, spec, random_weights))
     embed_bodies(model)

@@ -1,7 +1,7 @@
 """Balance a matrix's columns against its input's channels, before they are mixed.
 
 After a rotation, the squared error is the weights' energy times the input's. Moving a factor from
-one to the other changes no product, and that error is least when each channel's two sides are equal.
+one to the other changes no product, and the error is least when a channel's sides are equal.
 """
 
 from collections.abc import Iterable

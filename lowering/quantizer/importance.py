@@ -7,10 +7,11 @@ text. So a short run of the graph on seeded random tokens finds them about as we
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from lowering.errors import LoweringError
 from lowering.graph.editing import nodes_of, weight_of
@@ -23,6 +24,13 @@ from lowering.weights.lazy import FLOAT32, Weight
 _TOKEN_COUNT = 32
 _FLOOR = 0.3  # of the median channel: one that is quiet on these tokens may not be on others
 _CEILING = 1e6  # past this, float32 sums would lose the rest of the channel's group
+
+
+def column_importance(energies: NDArray[Any]) -> Floats:
+    """Give each column's weight in the squared error, from the mean square of its input."""
+    relative = np.nan_to_num(energies / np.median(energies), nan=1).clip(0, _CEILING)
+    importance: Floats = relative.astype(FLOAT32) + _FLOOR
+    return importance
 
 
 class _Seen(NamedTuple):
@@ -53,7 +61,7 @@ class Importance:
         """Give the mean square of each channel that a matrix multiplies, over the median's."""
         energies = [seen.channels for seen in self._products_of(matrix)]
         # A table that is only looked up has no product, and its columns matter alike.
-        return np.mean(energies, axis=0) + _FLOOR if energies else np.ones(width, FLOAT32)
+        return np.mean(energies, axis=0) if energies else np.ones(width, FLOAT32)
 
     def balance(self, matrices: Mapping[str, Weight]) -> Floats:
         """Give the balance of the matrices that multiply one input."""
@@ -82,7 +90,6 @@ class Importance:
             except LoweringError as refusal:
                 self._refusal = refusal
                 raise
-            energy = np.square(x, dtype=np.float64).sum(axis=0)
-            relative = np.nan_to_num(energy / np.median(energy), nan=1).clip(0, _CEILING)
-            seen = _Seen(relative.astype(FLOAT32), channel_energies(x), columns)
+            energies = np.square(x, dtype=np.float64).sum(axis=0)
+            seen = _Seen(column_importance(energies), channel_energies(x), columns)
         self._seen.setdefault(matrix, []).append(seen)

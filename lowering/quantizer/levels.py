@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,13 +32,13 @@ def round_rotated(weight: Weight, layout: RotatedLayout, balance: Weight, name: 
                 scales[part] = span_scales(values, layout, name)
             by_span = values.reshape(*scales[part].shape, layout.span)
             by_span *= inverse(scales[part].astype(FLOAT32))[..., None]
-            codes[part] = nearest_codes(layout.bits)(values)
+            codes[part] = nearest_codes(LEVELS[layout.bits])(values)
         return RotatedRows(layout, codes, scales)
 
     return Weight.rotated(weight.shape, Rotation(layout, rows, balance))
 
 
-def span_scales(values: Floats, layout: RotatedLayout, name: str) -> NDArray[np.generic]:
+def span_scales(values: Floats, layout: RotatedLayout, name: str) -> NDArray[Any]:
     """Choose each span's scale. Its sign puts the peak on the levels' longer, negative side."""
     spans = values.reshape(len(values), -1, layout.span)
     peaks = np.take_along_axis(spans, np.abs(spans).argmax(axis=2, keepdims=True), axis=2)[..., 0]
@@ -48,10 +49,9 @@ def span_scales(values: Floats, layout: RotatedLayout, name: str) -> NDArray[np.
 
 
 @cache
-def nearest_codes(bits: Bits) -> Callable[[Floats], NDArray[np.uint8]]:
+def nearest_codes(levels: tuple[int, ...]) -> Callable[[Floats], NDArray[np.uint8]]:
     """Give the function that finds each value's nearest level. It overwrites the values."""
-    levels = np.array(LEVELS[bits])
-    lowest, width = int(levels[0]), int(levels[-1] - levels[0])
+    lowest, width = levels[0], levels[-1] - levels[0]
     # The levels are whole numbers, so the nearest one changes only at multiples of a half.
     halves = lowest + np.arange(2 * width + 1) / 2 + 1 / 4
     table = np.abs(halves[:, None] - levels).argmin(axis=1).astype(np.uint8)

@@ -1,5 +1,6 @@
 """Quantize matrices with no calibration text. Each weight is rounded by itself, as it streams."""
 
+from collections.abc import Callable
 from functools import partial
 
 import onnx_ir as ir
@@ -14,6 +15,8 @@ from lowering.weights.lazy import Weight
 from lowering.weights.rotated import RotatedLayout
 
 Layouts = dict[ir.Value, Layout | RotatedLayout]
+Quantizer = Callable[[ir.Graph, Layouts], dict[ir.Value, Weight]]
+"""Gives each of some of a graph's matrices in its layout."""
 
 
 def rounded_matrices(graph: ir.Graph, layouts: Layouts) -> dict[ir.Value, Weight]:

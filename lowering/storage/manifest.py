@@ -38,6 +38,7 @@ class Manifest(Contents, frozen=True):
     """The model, as its spec.json would have it. Running it takes only the interface."""
     target: TargetName
     precision: Precision
+    calibrated: bool = False
     activations: str = "float32"
     """The type that it computes in."""
     window_policy: WindowPolicy

@@ -55,6 +55,17 @@ def names_in(out: Path) -> set[str]:
 @contextmanager
 def staged(out: Path, size: int, swap: Swap) -> Iterator[Path]:
     """Give a folder to write about `size` bytes in. Its files go to `out` if all goes well."""
+    with scratch_beside(out, size) as staging:
+        (new := staging / "new").mkdir()
+        yield new
+        if not _renamed(new, out):
+            with held(out):
+                _swap_in(new, out, swap)
+
+
+@contextmanager
+def scratch_beside(out: Path, size: int) -> Iterator[Path]:
+    """Give a hidden folder with room for `size` bytes, on the file system that `out` will be on."""
     with writing(out):
         # An existing folder may be a mount point, and a rename does not cross file systems.
         home = next(path for path in (out.absolute(), *out.absolute().parents) if path.is_dir())
@@ -62,11 +73,7 @@ def staged(out: Path, size: int, swap: Swap) -> Iterator[Path]:
         if size > (free := shutil.disk_usage(home).free):
             raise LoweringError(f"{out}: {size:,} bytes are needed, and the disk has {free:,} free")
         with _staging(home) as staging:
-            (new := staging / "new").mkdir()
-            yield new
-            if not _renamed(new, out):
-                with held(out):
-                    _swap_in(new, out, swap)
+            yield staging
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from lowering.choices import Precision
 from lowering.ops.cache.in_place import CACHED_ATTENTION
 from lowering.ops.cache.loop_attention import LOOP_ATTENTION
 from lowering.ops.catalog import CACHE_OPS, CPU_OPS, MODEL_OPS
@@ -19,16 +18,16 @@ from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
 from lowering.passes.fusions.fuse_normed_products import fuse_normed_products
 from lowering.passes.fusions.fuse_residuals import fuse_residuals
 from lowering.passes.rounding.pad_rotary_table import pad_rotary_table
-from lowering.passes.weights.encode_weights import EVERY_TYPE, encode_weights
+from lowering.passes.weights.encode_weights import EVERY_TYPE, Encoding, encode_weights
 from lowering.passes.weights.pack_panels import pack_panels
 from lowering.targets.target import SPARE_SLOTS, Pass, Target
 
 
-def _passes(precision: Precision) -> list[Pass]:
+def _passes(encoding: Encoding) -> list[Pass]:
     return [
         fuse_loop_gate,
         fuse_gated_residual,
-        partial(encode_weights, precision=precision, native=EVERY_TYPE, rotated=True),
+        partial(encode_weights, encoding=encoding, native=EVERY_TYPE, rotated=True),
         partial(move_padding, to_the_left=True),
         partial(add_in_place_caches, choose_type=choose_cache_type),
         partial(trim_positions, spare_slots=SPARE_SLOTS, padded_on_the_right=False),

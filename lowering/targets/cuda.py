@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from lowering.choices import Precision
 from lowering.ops.cache.in_place import CACHED_ATTENTION
 from lowering.ops.catalog import CACHE_OPS, MODEL_OPS, ONNXRUNTIME_OPS
 from lowering.ops.model.attention import ATTENTION, SPLIT_HEADS
@@ -17,16 +16,16 @@ from lowering.passes.fusions.fuse_loop_attention import fuse_loop_attention
 from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
 from lowering.passes.rounding.center_keys import center_keys
 from lowering.passes.rounding.narrow_activations import choose_activation_type, narrow_activations
-from lowering.passes.weights.encode_weights import EVERY_TYPE, encode_weights
+from lowering.passes.weights.encode_weights import EVERY_TYPE, Encoding, encode_weights
 from lowering.passes.weights.store_as_nbits import store_as_nbits
 from lowering.targets.target import SPARE_SLOTS, Pass, Target
 
 
-def _passes(precision: Precision) -> list[Pass]:
+def _passes(encoding: Encoding) -> list[Pass]:
     return [
         fuse_loop_gate,
         fuse_gated_residual,
-        partial(encode_weights, precision=precision, native=EVERY_TYPE, rotated=False),
+        partial(encode_weights, encoding=encoding, native=EVERY_TYPE, rotated=False),
         move_padding_on_device,
         # onnxruntime's attention keeps its cache in the type that it computes in.
         partial(add_in_place_caches, choose_type=choose_activation_type),

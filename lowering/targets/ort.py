@@ -4,7 +4,6 @@ from functools import partial
 
 import onnx_ir as ir
 
-from lowering.choices import Precision
 from lowering.ops.cache.in_place import CACHED_ATTENTION
 from lowering.ops.cache.loop_attention import LOOP_ATTENTION
 from lowering.ops.catalog import CACHE_OPS, MODEL_OPS, ONNXRUNTIME_OPS
@@ -17,16 +16,16 @@ from lowering.passes.contrib.join_attention_inputs import join_attention_inputs
 from lowering.passes.contrib.use_contrib_ops import use_contrib_ops
 from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
-from lowering.passes.weights.encode_weights import FLOAT32_OR_CODES, encode_weights
+from lowering.passes.weights.encode_weights import FLOAT32_OR_CODES, Encoding, encode_weights
 from lowering.passes.weights.store_as_nbits import store_as_nbits
 from lowering.targets.target import SPARE_SLOTS, Pass, Target
 
 
-def _passes(precision: Precision) -> list[Pass]:
+def _passes(encoding: Encoding) -> list[Pass]:
     return [
         fuse_loop_gate,
         fuse_gated_residual,
-        partial(encode_weights, precision=precision, native=FLOAT32_OR_CODES, rotated=False),
+        partial(encode_weights, encoding=encoding, native=FLOAT32_OR_CODES, rotated=False),
         partial(move_padding, to_the_left=False),
         partial(add_in_place_caches, choose_type=lambda graph: ir.DataType.FLOAT),
         partial(trim_positions, spare_slots=SPARE_SLOTS, padded_on_the_right=True),

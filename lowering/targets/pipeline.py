@@ -14,6 +14,8 @@ from lowering.ops.record import Type
 from lowering.ops.standard import type_of
 from lowering.passes.checks.verify_graph import verify_domains, verify_graph, verify_ops
 from lowering.passes.inline_bodies import inline_bodies
+from lowering.passes.weights.encode_weights import Encoding
+from lowering.quantizer.rounding import Quantizer, rounded_matrices
 from lowering.targets.target import Target
 
 
@@ -22,18 +24,22 @@ class Stage(NamedTuple):
     summary: str
 
 
-def stages(model: ir.Model, target: Target, precision: Precision) -> Iterator[Stage]:
+def stages(
+    model: ir.Model, target: Target, precision: Precision, quantizer: Quantizer = rounded_matrices
+) -> Iterator[Stage]:
     """Run the passes one at a time, and yield each one's name and summary when it is done."""
-    for rewrite in target.passes(precision):
+    for rewrite in target.passes(Encoding(precision, quantizer)):
         rewrite(model)
         module = inspect.getmodule(getattr(rewrite, "func", rewrite))
         assert module is not None
         yield Stage(module.__name__.rpartition(".")[2], (module.__doc__ or "").partition("\n")[0])
 
 
-def lower(model: ir.Model, target: Target, precision: Precision) -> None:
+def lower(
+    model: ir.Model, target: Target, precision: Precision, quantizer: Quantizer = rounded_matrices
+) -> None:
     """Run every pass, verifying the graph after each. It is then in the target's legal ops."""
-    for _ in stages(model, target, precision):
+    for _ in stages(model, target, precision, quantizer):
         verify_graph(model)
     verify_ops(model, target.legal_ops)
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from lowering.choices import Precision, Provider
+from lowering.choices import Provider
 from lowering.ops.record import Op
+from lowering.passes.weights.encode_weights import Encoding
 
 Pass = Callable[[ir.Model], None]
 """Rewrites a model in place. Its module has its name, and opens by saying what it does."""
@@ -19,7 +20,7 @@ SPARE_SLOTS = 16
 class Target:
     provider: Provider
     """The execution provider that it is made for."""
-    passes: Callable[[Precision], Sequence[Pass]]
+    passes: Callable[[Encoding], Sequence[Pass]]
     legal_ops: frozenset[Op]
     """Those of our ops that its passes may leave in the graph. The verifier refuses any other."""
     kept_ops: frozenset[Op]

@@ -1,7 +1,7 @@
 """Choose the type that each weight matrix is stored in."""
 
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from lowering.graph.editing import set_tensor, weight_of
 from lowering.ops.catalog import record_of
 from lowering.passes.weights.separate_outliers import separate_outliers
 from lowering.quantizer.layout_choice import choose_layout, choose_rotated_layout
-from lowering.quantizer.rounding import Layouts, rounded_matrices
+from lowering.quantizer.rounding import Layouts, Quantizer, rounded_matrices
 from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight, WeightTensor, all_finite
 
 EVERY_TYPE = frozenset({"float32", "float16", "bfloat16", "quantized"})
@@ -21,6 +21,13 @@ FLOAT32_OR_CODES = frozenset({"float32", "quantized"})
 
 _TYPES = {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 _BITS: dict[Precision, Literal[4, 8]] = {"int8": 8, "int4": 4}
+
+
+class Encoding(NamedTuple):
+    """What the user chose for the weights."""
+
+    precision: Precision
+    quantizer: Quantizer = rounded_matrices
 
 
 def matrices(graph: ir.Graph) -> list[ir.Value]:
@@ -31,18 +38,18 @@ def matrices(graph: ir.Graph) -> list[ir.Value]:
 
 
 def encode_weights(
-    model: ir.Model, precision: Precision, native: Collection[str], rotated: bool
+    model: ir.Model, encoding: Encoding, native: Collection[str], rotated: bool
 ) -> None:
     """Quantize or convert each matrix. `rotated` is the format that only our CPU kernels read.
 
     `keep` widens only a type that is not `native`, as the target's products cannot read it.
     """
-    graph = model.graph
+    graph, precision = model.graph, encoding.precision
     layouts = _new_layouts(graph, _BITS[precision], rotated) if precision in _BITS else {}
     if precision not in _TYPES:
         coded = [m for m in matrices(graph) if m in layouts or weight_of(m).quantization]
         separate_outliers(graph, coded)
-    quantized = rounded_matrices(graph, layouts) if layouts else {}
+    quantized = encoding.quantizer(graph, layouts) if layouts else {}
     for matrix in matrices(graph):
         weight = weight_of(matrix)
         if matrix in quantized:

@@ -106,7 +106,7 @@ int main(int, char** words) {
   const double floats =
       operations<Floats>(1, [](Floats s, Floats a, Floats b) { return s + a * b; });
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
-  const double pairs = operations<Ints>(2, [](auto... x) { return add_pair_products(x...); });
+  const double pairs = operations<Ints>(2, [](Ints s, Ints a, Ints b) { return add_product(s, a, b); });
 #else
   const double pairs = floats;
 #endif

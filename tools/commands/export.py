@@ -20,6 +20,12 @@ def export(
     precision: Annotated[
         Precision, Option(help="How weights are stored. keep: as the source stores them.")
     ] = "keep",
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Quantize more exactly, on text that the model writes.")
+    ] = False,
+    calibration_text: Annotated[
+        Path | None, Option(metavar="FILE", help="Calibrate on this UTF-8 text.")
+    ] = None,
     window_policy: WindowPolicy = "exact",
     random_weights: Annotated[
         int | None, Option(metavar="SEED", help="Use seeded random weights, not the source's.")
@@ -30,20 +36,25 @@ def export(
     """Export a checkpoint as an ONNX model."""
     from rich.console import Console
     from rich.filesize import decimal
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
     from lowering.exporting import exporter
 
     console = Console(stderr=True)
-    columns = "Writing weights", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task, size = bar.add_task(""), 0
+    task, stage, size = bar.add_task(""), "", 0
 
-    def show(written: int, total: int) -> None:
-        nonlocal size
-        size = total
+    def show(doing: str, done: int, total: int) -> None:
+        nonlocal stage
         bar.start()  # not sooner, as downloads draw bars of their own
-        bar.update(task, completed=written, total=total)
+        if doing != stage:
+            bar.reset(task, description=(stage := doing))
+        bar.update(task, completed=done, total=total)
+
+    def show_writing(written: int, total: int) -> None:
+        nonlocal size
+        show("Writing weights", written, size := total)
 
     try:
         exporter.export(
@@ -55,7 +66,10 @@ def export(
             force=force,
             random_weights=random_weights,
             revision=revision,
-            progress=show,
+            calibrate=calibrate,
+            calibration_text=calibration_text,
+            progress=show_writing,
+            calibration_progress=show,
         )
     finally:
         bar.live.stop()

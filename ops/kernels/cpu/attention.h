@@ -3,32 +3,33 @@
 // Each sequence is divided by its own sizes alone, so its result does not depend on the others.
 #pragma once
 
-#include "attend.h"
+#include "attend_prompt.h"
+#include "attend_step.h"
 
 namespace lowering {
 namespace {
 
-constexpr Index kTileQueryRows = 192;
+constexpr Index kTileQueryRows = 256;
 // A step has one tile for each cached head, too few to share evenly, so its keys are split into
 // spans as well. Spans and blocks start at fixed columns. A token's result is then the same to the
 // bit, whether it comes alone or with guesses after it.
 constexpr Index kSpanKeys = 2 * kKeyBlock;
 
 // Amounts of work and of scratch memory. Those of the sequences follow one another.
-struct Shares {
+struct Amounts {
   Index appends, tasks, part_floats, staged_values;
 };
 
 // How one sequence's work is divided.
 struct Plan {
-  Shares first;
+  Amounts first;
   Cache visible;  // what its queries read: its own cache, or a wider copy
   bool widened, step;
   Index tile_tokens, tiles, span_keys, first_span, spans, attended_floats;
 };
 
 // Plans a sequence's work after `total`, and adds it to that.
-Plan plan_of(const AttentionProblem& p, const Sequence& s, Shares& total) {
+Plan plan_of(const AttentionProblem& p, const Sequence& s, Amounts& total) {
   static constexpr int64_t kOnlyPage = 0;
   Plan plan{};
   plan.first = total;
@@ -51,12 +52,12 @@ Plan plan_of(const AttentionProblem& p, const Sequence& s, Shares& total) {
   plan.spans = divide_up(s.columns, plan.span_keys) - plan.first_span;
   plan.attended_floats = Attended::floats(plan.tile_tokens * p.group, p.head_width);
   total.tasks += p.heads * plan.tiles * plan.spans;
-  if (plan.spans > 1) total.part_floats += p.heads * plan.spans * plan.attended_floats;
+  if (plan.step) total.part_floats += p.heads * plan.spans * plan.attended_floats;
   return plan;
 }
 
 // The sequence whose share holds this one of all the appends or tasks.
-Index owner_of(Index item, Index Shares::* kind, const Plan* plans, Index count) {
+Index owner_of(Index item, Index Amounts::* kind, const Plan* plans, Index count) {
   Index low = 0;
   for (Index high = count; high - low > 1;) {
     const Index middle = (low + high) / 2;
@@ -92,57 +93,38 @@ void append(const Sequence& s, const Cache& cache, Index age) {
   }
 }
 
-// The queries of a run of tokens that share one cached head.
-struct Tile {
-  Index head, first_token, rows;
+Span span_of(const AttentionProblem& p, const Sequence& s, const Plan& plan, Index head, Index tile,
+             Index span) {
+  const Index token = tile * plan.tile_tokens, tokens = least(plan.tile_tokens, s.queries - token);
+  const Index column = s.columns - s.queries + token;
+  const Index begin = (plan.first_span + span) * plan.span_keys;
+  return {.query = s.query + (token * p.heads + head) * p.group * p.head_width,
+          .first_query = column,
+          .tokens = tokens,
+          .group = p.group,
+          .cache = plan.visible,
+          .mask = s.mask,
+          .head = head,
+          .head_width = p.head_width,
+          .reach = s.reach,
+          .begin = most(begin, column - s.reach + 1),
+          .end = least(begin + plan.span_keys, column + tokens)};
+}
 
-  // Where a row lies in its sequence's query and output.
-  Index place(const AttentionProblem& p, Index row) const {
-    const Index token = first_token + row / p.group;
-    return ((token * p.heads + head) * p.group + row % p.group) * p.head_width;
-  }
-
-  void finish(const AttentionProblem& p, float* memory, Index spans, float* output) const {
-    for (Index row = 0; row < rows; ++row) {
-      finish_row(memory, spans, rows, p.head_width, row, output + place(p, row));
-    }
-  }
-};
-
-// One span of keys for one tile. Where there are several spans, its result is left in `parts`.
+// One span of keys for one tile. A step's result is left in `parts`, to be joined with the others.
 template <class T>
 void run_task(const AttentionProblem& p, const Sequence& s, const Plan& plan, Index task,
               float* parts) {
   // Later tiles see more keys, so they go first.
-  const Index spans = plan.spans, head_width = p.head_width;
-  const Index first_token = (plan.tiles - 1 - task / spans % plan.tiles) * plan.tile_tokens;
-  const Index tokens = least(plan.tile_tokens, s.queries - first_token), rows = tokens * p.group;
-  const Tile tile{task / spans / plan.tiles, first_token, rows};
-  const Index work_floats = attend_scratch_floats(rows, head_width);
-  float* work =
-      scratch<float>(Scratch::kTask, work_floats + plan.attended_floats + rows * head_width);
-  float* memory = spans > 1 ? parts + task * plan.attended_floats : work + work_floats;
-  float* queries = work + work_floats + plan.attended_floats;
-
-  const float scale = 1 / __builtin_sqrtf(head_width);
-  for (Index row = 0; row < rows; ++row) {
-    const float* query = s.query + tile.place(p, row);
-    for_each_vector(head_width, [&](Index i, Index n) {
-      store(queries + row * head_width + i, load(query + i, n) * scale, n);
-    });
-  }
-  const Index first_query = s.columns - s.queries + first_token;
-  const Index begin = (plan.first_span + task % spans) * plan.span_keys;
-  attend<T>({queries, first_query, tokens, p.group, plan.visible, s.mask, tile.head, head_width,
-             s.reach, most(begin, first_query - s.reach + 1),
-             least(begin + plan.span_keys, first_query + tokens), plan.step},
-            Attended(memory, rows, head_width), work);
-  if (spans == 1) tile.finish(p, memory, 1, s.output);
+  const Index tile = plan.tiles - 1 - task / plan.spans % plan.tiles;
+  const Span span = span_of(p, s, plan, task / plan.spans / plan.tiles, tile, task % plan.spans);
+  if (!plan.step) return attend_prompt<T>(span, s.output + (span.query - s.query));
+  attend_step<T>(span, Attended(parts + task * plan.attended_floats, span.rows(), p.head_width));
 }
 
 template <class T>
 void attention_in(const AttentionProblem& p, const Workers& workers) {
-  Shares total{};
+  Amounts total{};
   Plan* plans = scratch<Plan>(Scratch::kPlans, p.count);
   for (Index i = 0; i < p.count; ++i) plans[i] = plan_of(p, p.sequences[i], total);
   float* parts = scratch<float>(Scratch::kShared, total.part_floats);
@@ -153,7 +135,7 @@ void attention_in(const AttentionProblem& p, const Workers& workers) {
   }
 
   for_each_row(workers, total.appends, 2 * p.heads * p.head_width, [&](Index item) {
-    const Index i = owner_of(item, &Shares::appends, plans, p.count);
+    const Index i = owner_of(item, &Amounts::appends, plans, p.count);
     const Sequence& s = p.sequences[i];
     const Index age = item - plans[i].first.appends + 1;
     if (plans[i].widened) append<T>(s, plans[i].visible, age);
@@ -161,8 +143,8 @@ void attention_in(const AttentionProblem& p, const Workers& workers) {
   });
 
   workers.for_each(total.tasks, [&](Index task) {
-    const Index i = owner_of(task, &Shares::tasks, plans, p.count);
-    const Shares& first = plans[i].first;
+    const Index i = owner_of(task, &Amounts::tasks, plans, p.count);
+    const Amounts& first = plans[i].first;
     run_task<T>(p, p.sequences[i], plans[i], task - first.tasks, parts + first.part_floats);
   });
 
@@ -170,10 +152,15 @@ void attention_in(const AttentionProblem& p, const Workers& workers) {
   const Index heads = p.count * p.heads;
   for_each_row(workers, heads, total.part_floats / heads, [&](Index item) {
     const Plan& plan = plans[item / p.heads];
-    if (plan.spans <= 1) return;
-    const Tile tile{item % p.heads, 0, plan.tile_tokens * p.group};
-    float* memory = parts + plan.first.part_floats + tile.head * plan.spans * plan.attended_floats;
-    tile.finish(p, memory, plan.spans, p.sequences[item / p.heads].output);
+    if (!plan.step) return;
+    const Sequence& sequence = p.sequences[item / p.heads];
+    const Index head = item % p.heads;
+    const Span s = span_of(p, sequence, plan, head, 0, 0);
+    float* memory = parts + plan.first.part_floats + head * plan.spans * plan.attended_floats;
+    float* output = sequence.output + (s.query - sequence.query);
+    for (Index row = 0; row < s.rows(); ++row) {
+      finish_row(memory, plan.spans, s.rows(), p.head_width, row, output + s.place(row));
+    }
   });
 }
 

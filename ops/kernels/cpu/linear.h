@@ -89,7 +89,8 @@ void linear_in(const LinearProblem<Panels>& p, const Workers& workers) {
 }
 
 void linear(const LinearProblem<Panels>& p, const Workers& workers) {
-  with_element_type(p.weights[0], [&]<class T>() { linear_in<T>(normalized(p, workers), workers); });
+  with_element_type(p.weights[0],
+                    [&]<class T>() { linear_in<T>(normalized(p, workers), workers); });
 }
 
 void embedding(const EmbeddingProblem<Panels>& p, const Workers& workers) {

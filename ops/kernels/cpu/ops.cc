@@ -90,7 +90,8 @@ void cached_attention(const Call& call, const Kernels& kernels, const Workers& w
 }
 
 Library library_of(const Kernels& kernels) {
-  constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64, any = Type::kAny;
+  constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64,
+                 any = Type::kAny;
   const auto by = [&kernels](void (*run)(const Call&, const Kernels&, const Workers&)) {
     return [&kernels, run](const Call& call) { run(call, kernels, Workers(call)); };
   };

@@ -11,8 +11,6 @@
 namespace lowering {
 namespace {
 
-#if defined(LOWERING_HAS_PAIR_PRODUCTS)
-
 constexpr float kBlockLength = 32767 - 16;  // rounding adds at most sqrt(kBlockDepth) / 2
 constexpr float kCoarse = 128;              // a value of fewer steps than this is coarse
 
@@ -38,6 +36,16 @@ LOWERING_INLINE Ints pair_up(Floats first, Floats second) {
 // kLanes. The order is free, as long as both sides share it.
 constexpr Index pair_count(Index depth) { return round_up(depth, 2 * kLanes) / 2; }
 
+LOWERING_INLINE void round_pairs(const float* x, Index depth, Floats inverse, int32_t* pairs) {
+  for (Index k = 0; k < depth; k += 2 * kLanes) {
+    const Floats a = load(x + k, depth - k);
+    const Floats b = k + kLanes < depth ? load(x + k + kLanes, depth - k - kLanes) : Floats{};
+    write(pairs + k / 2, pair_up(a * inverse, b * inverse));
+  }
+}
+
+#if defined(LOWERING_HAS_PAIR_PRODUCTS)
+
 struct alignas(64) PairRow {
   int32_t pairs[kBlockDepth / 2];
 };
@@ -47,18 +55,15 @@ struct alignas(64) PairPanel {
   float steps[kPanelWidth];
 };
 
-// Returns the row's step, or a negative number if it is judged and unfit.
-template <bool kJudge = true>
+// Returns the row's step, or a negative number if it is unfit.
 float round_row(const float* x, Index depth, PairRow& row) {
   const Steps steps(splat(dot(x, x, depth)));
+  round_pairs(x, depth, steps.inverse, row.pairs);
   Ints balance{};
-  for (Index k = 0; k < depth; k += 2 * kLanes) {
-    const Floats a = load(x + k, depth - k);
-    const Floats b = k + kLanes < depth ? load(x + k + kLanes, depth - k - kLanes) : Floats{};
-    balance += votes(a, a * steps.inverse, kCoarse) + votes(b, b * steps.inverse, kCoarse);
-    write(row.pairs + k / 2, pair_up(a * steps.inverse, b * steps.inverse));
-  }
-  return !kJudge || sum(to_floats(balance)) >= 0 ? steps.size[0] : -1;
+  for_each_vector(depth, [&](Index k, Index n) {
+    balance += votes(load(x + k, n), load(x + k, n) * steps.inverse, kCoarse);
+  });
+  return sum(to_floats(balance)) >= 0 ? steps.size[0] : -1;
 }
 
 // Returns whether all the panel's columns are fit.
@@ -96,11 +101,9 @@ LOWERING_APART void add_pair_product(Rows<float> sums, const PairRow* rows, cons
                                      const PairPanel& panel, Index depth) {
   constexpr int kVectors = kTileVectors / kTileRows;
   const Index pairs = pair_count(depth);
-  const Upcoming next_rows{rows + kTileRows, kTileRows * 8 * sizeof(int32_t)};
   for (Index column = 0; column < kPanelWidth; column += kVectors * kLanes) {
     Ints tile[kRows][kVectors] = {};
     for (Index run = 0; run < pairs; run += 8) {
-      next_rows.fetch_lines(run / 8);
       LOWERING_UNROLL for (Index i = 0; i < 8; ++i) {
         Ints right[kVectors];
         LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -109,7 +112,7 @@ LOWERING_APART void add_pair_product(Rows<float> sums, const PairRow* rows, cons
         LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
           const Ints left = rows[r].pairs[run + i] + Ints{};
           LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
-            tile[r][v] = add_pair_products(tile[r][v], left, right[v]);
+            tile[r][v] = add_product(tile[r][v], left, right[v]);
           }
         }
       }
@@ -152,18 +155,6 @@ LOWERING_INLINE void add_rounded_tile(Rows<float> sums, RoundedRows left, Index 
     with_constant<kTileRows>(height, [&]<int kRows>() LOWERING_INLINED {
       add_pair_product<kRows>(sums.from(row), left.pairs + row, left.steps + row, *rounded, depth);
     });
-  }
-}
-
-// The same for any number of rows. Meanwhile it fetches `depth` turns of `upcoming`.
-void add_rounded_product(Rows<float> sums, RoundedRows left, Index rows, const float* panel,
-                         Index depth, Upcoming upcoming) {
-  PairPanel rounded;
-  const bool fit = round_panel(panel, depth, rounded);
-  for (Index row = 0, fetched = 0; row < rows; row += kTileRows) {
-    const Index height = least(kTileRows, rows - row);
-    while (fetched * rows < (row + height) * depth) upcoming.fetch(fetched++);
-    add_rounded_tile(sums.from(row), left.from(row), height, fit ? &rounded : nullptr, panel, depth);
   }
 }
 

@@ -129,7 +129,8 @@ void multiply_in_blocks(const LinearProblem<Weight>& p, const Workers& workers,
   constexpr Index kRows = Product::kRows, kChunk = Product::kChunkBlocks;
   constexpr Index kTileFloats = kRows * kPanelWidth;
   const Index blocks = product.tiling.blocks;
-  const Index run_tokens = round_up(divide_up(p.tokens, divide_up(p.tokens, kMostTaskTokens)), kRows);
+  const Index run_tokens =
+      round_up(divide_up(p.tokens, divide_up(p.tokens, kMostTaskTokens)), kRows);
   const Index runs = divide_up(p.tokens, run_tokens);
   auto step_for = [&](Index panels) { return panels >= kFewestPanelsToPair && !p.gated ? 2 : 1; };
   auto tasks_for = [&](Index panels) { return runs * divide_up(panels, step_for(panels)); };
@@ -137,7 +138,8 @@ void multiply_in_blocks(const LinearProblem<Weight>& p, const Workers& workers,
   for_each_task(p, workers, tasks_for, [&](Index matrix, Index panels, Index task) {
     const Index step = step_for(panels), each = divide_up(panels, step);
     const Index first_token = task / each * run_tokens, first_panel = task % each * step;
-    const Index tokens = least(run_tokens, p.tokens - first_token), tiles = divide_up(tokens, kRows);
+    const Index tokens = least(run_tokens, p.tokens - first_token),
+                tiles = divide_up(tokens, kRows);
     const Index count = p.gated ? 2 : least(step, panels - first_panel);
     auto weight = [&](Index i) -> const Weight& { return p.weights[p.gated ? i : matrix]; };
     auto panel = [&](Index i) { return first_panel + (p.gated ? 0 : i); };
@@ -156,17 +158,20 @@ void multiply_in_blocks(const LinearProblem<Weight>& p, const Workers& workers,
         next[i] = last ? product.stored(weight(i), panel(i) + step, 0)
                        : product.stored(weight(i), panel(i), first + length);
       }
-      const Index bytes = product.stored(weight(0), 0, least(kChunk, blocks)) - product.stored(weight(0), 0, 0);
+      const Index bytes =
+          product.stored(weight(0), 0, least(kChunk, blocks)) - product.stored(weight(0), 0, 0);
       const Index share = round_up(divide_up(bytes, tiles * length), 64);
 
       for (Index tile = 0; tile < tiles; ++tile) {
-        const Index token = first_token + tile * kRows, height = least(kRows, tokens - tile * kRows);
+        const Index token = first_token + tile * kRows,
+                    height = least(kRows, tokens - tile * kRows);
         float* sums = all_sums + (blocks > kChunk ? tile * count * kTileFloats : 0);
         for (Index i = 0; i < count && first == 0; ++i) clear<kTileFloats>(sums + i * kTileFloats);
-        for (Index i = 0; i < count - p.gated && last; ++i) fetch(p, {matrix, panel(i), token, height});
+        for (Index i = 0; i < count - p.gated && last; ++i)
+          fetch(p, {matrix, panel(i), token, height});
         for (Index i = 0; i < count; ++i) {
           for (Index b = 0; b < length; ++b, next[i] += share) {
-            for (Index line = 0; line < share; line += 64) __builtin_prefetch(next[i] + line, 0, 2);
+            fetch_far(next[i], share);
             product.add(prepared[i * kChunk + b], first + b, token, height, sums + i * kTileFloats);
           }
         }

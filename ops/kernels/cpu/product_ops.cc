@@ -40,25 +40,33 @@ QuantizedPanels quantized_panels(const Call& call, Matrix matrix) {
   const Tensor panels = call.input(matrix.panels, 3);
   const Index bits = code_bits(call), span = call.integer("span");
   const Index offsets = call.integer("offsets");
-  call.require((span == 32 || span == 64 || span == 128 || span == 256) &&
-                   (offsets == 0 || offsets == 1),
-               "a known layout");
+  call.require(
+      (span == 32 || span == 64 || span == 128 || span == 256) && (offsets == 0 || offsets == 1),
+      "a known layout");
   const Index groups = span / group_depth(bits), multipliers = groups > 1 ? groups : 0;
   const Index span_bytes = kPanelWidth * ((1 + offsets) * (2 + multipliers) + span * bits / 8);
   call.require(panels.shape[2] == span_bytes, "spans of the layout's size");
   const Index rows = panel_rows(call, panels, matrix), depth = panels.shape[1] * span;
-  return {static_cast<const uint8_t*>(panels.data), rows, depth, bits, span, span_bytes, offsets == 1};
+  return {
+      static_cast<const uint8_t*>(panels.data), rows, depth, bits, span, span_bytes, offsets == 1};
 }
 
 RotatedPanels rotated_panels(const Call& call, Matrix matrix) {
   const Tensor panels = call.input(matrix.panels, 3), balance = call.input("balance", 1);
   const Index bits = code_bits(call), span = call.integer("span");
-  call.require(span == 32 || span == 64 || span == 128 || span == 192 || span == 256, "a known span");
+  call.require(span == 32 || span == 64 || span == 128 || span == 192 || span == 256,
+               "a known span");
   const Index span_bytes = kPanelWidth * (2 + span * bits / 8), depth = panels.shape[1] * span;
   call.require(panels.shape[2] == span_bytes, "spans of the layout's size");
   call.require(balance.shape[0] == depth, "a balance for each column");
   const Index rows = panel_rows(call, panels, matrix);
-  return {static_cast<const uint8_t*>(panels.data), rows, depth, bits, span, span_bytes, balance.floats()};
+  return {static_cast<const uint8_t*>(panels.data),
+          rows,
+          depth,
+          bits,
+          span,
+          span_bytes,
+          balance.floats()};
 }
 
 // One way to store a matrix: how to read it, its kernels, and what it adds to each signature.
@@ -134,7 +142,8 @@ Op embedding(const Storage<Weight>& storage) {
     storage.look_up({ids.integers(), table, output.floats(), ids.shape.size()}, Workers(call));
   };
   const std::vector<Input> inputs{{"ids", Type::kInt64}, {"panels", storage.type}};
-  return {run, {storage.prefix + "Embedding", 1, inputs, {kReal}, {integer_attribute("row_count")}}};
+  return {run,
+          {storage.prefix + "Embedding", 1, inputs, {kReal}, {integer_attribute("row_count")}}};
 }
 
 template <class Weight>

@@ -125,7 +125,8 @@ LOWERING_APART void add_streams(const RotatedProduct<kBits>& product, const Rota
   const Index tokens = product.tiling.tokens, runs = product.runs();
   const uint8_t* span = span_at(weight, streams.first_panel, 0);
   const Index stride = span_at(weight, streams.first_panel + streams.panel_step, 0) - span;
-  const Index other = streams.count > 1 ? stride : kBits * 64, pace = kBits * kLineBytes / streams.count;
+  const Index other = streams.count > 1 ? stride : kBits * 64,
+              pace = kBits * kLineBytes / streams.count;
   for (Index index = 0; index < product.tiling.blocks; ++index, span += weight.span_bytes) {
     const uint8_t* ahead = span + weight.span_bytes;
     __builtin_prefetch(ahead), __builtin_prefetch(ahead + other);
@@ -185,10 +186,12 @@ void rotated_embedding(const EmbeddingProblem<RotatedPanels>& p, const Workers& 
     for (Index start = 0; start < table.depth; start += table.span) {
       UnpackedSpan span;
       with_bits(table.bits, [&]<int kBits>() {
-        unpack<kBits>(span_at(table, panel, start / table.span), table.span / kRunDepth, span, [] {});
+        unpack<kBits>(span_at(table, panel, start / table.span), table.span / kRunDepth, span,
+                      [] {});
       });
       with_span(table.span, [&]<int kSpan>() {
-        read_row<kSpan>(span, row, zero, table.balance + start, p.output + token * table.depth + start);
+        read_row<kSpan>(span, row, zero, table.balance + start,
+                        p.output + token * table.depth + start);
       });
     }
   });

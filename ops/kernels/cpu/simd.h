@@ -54,7 +54,7 @@ LOWERING_INLINE void write(void* to, From value) {
 LOWERING_INLINE Floats load(const float* from) { return read<Floats>(from); }
 LOWERING_INLINE void store(float* to, Floats values) { write(to, values); }
 
-// x86 multiplies 16-bit integers twice as fast as floats: `add_pair_products` takes two to a lane.
+// x86 multiplies 16-bit integers twice as fast as floats: `add_product` takes two to a lane.
 // `look_up` replaces each byte, which is below 16, with its entry in a table.
 #if defined(LOWERING_AVX512)
 #define LOWERING_HAS_PAIR_PRODUCTS
@@ -72,7 +72,7 @@ LOWERING_INLINE Floats load(const int8_t* from) {
 LOWERING_INLINE void store(int8_t* to, Ints values) {
   write(to, _mm512_cvtsepi32_epi8((__m512i)values));
 }
-LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+LOWERING_INLINE Ints add_product(Ints sums, Ints a, Ints b) {
   return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
@@ -101,7 +101,7 @@ LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(table));
   return (Ints)_mm256_shuffle_epi8(twice, (__m256i)nibbles);
 }
-LOWERING_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+LOWERING_INLINE Ints add_product(Ints sums, Ints a, Ints b) {
 #if defined(LOWERING_AVX_VNNI)
   return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 #else
@@ -131,6 +131,19 @@ LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   return (Ints)vqtbl1q_u8(read<uint8x16_t>(table), (uint8x16_t)nibbles);
 }
 #endif
+
+#if defined(LOWERING_HAS_PAIR_PRODUCTS)
+constexpr bool kHasPairProducts = true;
+#else
+constexpr bool kHasPairProducts = false;
+#endif
+
+LOWERING_INLINE Floats add_product(Floats sums, Floats a, Floats b) { return sums + a * b; }
+
+// Asks for memory that is wanted later, in the second-level cache.
+LOWERING_INLINE void fetch_far(const char* from, Index bytes) {
+  for (Index line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
 
 // Stops the compiler from carrying loaded values across this point, for which it has no registers.
 LOWERING_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
@@ -181,8 +194,7 @@ LOWERING_INLINE Floats shuffle(Floats a, Floats b) {
 #else
     return __builtin_shuffle(a, b, Ints{kPick(kLane)...});
 #endif
-  }
-  (std::make_integer_sequence<int, kLanes>());
+  }(std::make_integer_sequence<int, kLanes>());
 }
 
 template <int kStep>
