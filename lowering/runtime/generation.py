@@ -103,7 +103,7 @@ class Generation:
 
     def _sampler(self, prompt: list[int], copy: int = 0) -> Sampler:
         seed = np.random.SeedSequence(self.seed, spawn_key=(copy,) if copy else ())
-        return Sampler(self.sampling, np.random.default_rng(seed), prompt)
+        return Sampler(self.sampling, seed, prompt)
 
     def _limit(self, prompt: list[int]) -> FinishReason:
         """Return the limit that ends a reply if no end token does."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lowering.errors import LoweringError
-from lowering.runtime.sampling import Sampling
+from lowering.runtime.sampling import Sampler, Sampling
 
 DRAWS = 4000
 
@@ -86,6 +86,22 @@ def test_a_seed_repeats_its_tokens_and_leaves_the_logits_alone():
     sampling = Sampling(0.7, top_p=0.9)
     assert picks(logits, sampling, 20) == picks(logits, sampling, 20)
     assert picks(logits, sampling, 20) != picks(logits, sampling, 20, seed=1)
+
+
+@pytest.mark.parametrize("limit", [{}, {"top_k": 40}, {"top_p": 0.9}], ids=str)
+def test_a_draft_s_logits_mostly_foresee_the_token_and_know_when(limit):
+    random, sampling = np.random.default_rng(0), Sampling(1.0, **limit)
+    sampler, results = Sampler(sampling, np.random.SeedSequence(0), [0]), []
+    for _ in range(400):
+        logits = random.normal(0, 3, 3000).astype(np.float32)
+        draft = logits + random.normal(0, 0.5, 3000).astype(np.float32)
+        token, confidence = sampler.foresee(draft, after=[1])
+        sampler.pick(logits)
+        best = np.minimum(chances(logits, sampling), chances(draft, sampling)).sum()
+        results.append((token == sampler.pick(logits), confidence, best))
+    same, confidence, best = np.transpose(results)
+    assert same.mean() > 0.85 * best.mean()
+    assert same[confidence > 0.6].mean() > same[confidence < 0.6].mean() + 0.1
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
