@@ -8,11 +8,14 @@ from numbers import Integral
 import numpy as np
 
 from lowering.errors import LoweringError
+from lowering.runtime.draft import Draft
+from lowering.runtime.drafting import Drafter
 from lowering.runtime.engine import Engine
 from lowering.runtime.reply import FinishReason, Tokens
 from lowering.runtime.sampling import Sampler, Sampling
 from lowering.runtime.sequence import Sequence, grouped_sequences, next_logits
 from lowering.runtime.speculation import Speculator
+from lowering.runtime.token_ids import shared_length
 
 _MOST_SHARED_STEPS = 32  # a reply may end long before its limit
 
@@ -25,6 +28,7 @@ class Generation:
     guess: bool
     end_tokens: Collection[int]
     maximum_context: int
+    draft: Draft | None = None
 
     def __post_init__(self) -> None:
         for name, number in (("max_new_tokens", self.max_new_tokens), ("seed", self.seed or 0)):
@@ -47,11 +51,15 @@ class Generation:
         next row of logits can be used. So speculation changes nothing but the speed.
         """
         room = self.room(len(prompt))
-        shared = zip(sequence.ids, prompt[:-1], strict=False)
-        kept = next((i for i, (a, b) in enumerate(shared) if a != b), len(prompt[:-1]))
-        sequence.rewind(min(kept, len(sequence)))
-        rows, guesses = sequence.feed(prompt[len(sequence) :])[None], list[int]()
-        sampler, speculator = self._sampler(prompt), Speculator(prompt)
+        sequence.rewind(shared_length(sequence.ids, prompt[:-1]))
+        sampler = self._sampler(prompt)
+        speculator = (
+            Drafter(self.draft, sequence, prompt, sampler, self.end_tokens)
+            if self.draft
+            else Speculator(prompt)
+        )
+        with speculator.running():
+            rows, guesses = sequence.feed(prompt[len(sequence) :])[None], list[int]()
         while room:
             for right, logits in enumerate(rows):
                 token = sampler.pick(logits)
@@ -67,7 +75,8 @@ class Generation:
             sequence.rewind(len(sequence) - len(guesses) + right)
             if room:
                 guesses = speculator.guess(room - 1) if self.guess else []
-                rows = sequence.score([token, *guesses])
+                with speculator.running():
+                    rows = sequence.score([token, *guesses])
         return self._limit(prompt)
 
     def continue_prompts(self, engine: Engine, prompts: list[list[int]]) -> list[Tokens]:
@@ -75,6 +84,11 @@ class Generation:
 
         With a seed, a prompt draws as it would alone, and each further copy of it draws anew.
         """
+        if self.draft:
+            raise LoweringError(
+                "a list of prompts runs as a batch, which cannot use the session's draft; give "
+                "the prompts one at a time, or pass guess=False"
+            )
         copies, rows = Counter[tuple[int, ...]](), []
         for prompt in prompts:
             sampler = self._sampler(prompt, copies[tuple(prompt)])

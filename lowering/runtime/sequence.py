@@ -48,6 +48,11 @@ class Sequence:
         tokens: list[int] = self._state.ids.tolist()
         return tokens
 
+    @property
+    def cached(self) -> int:
+        """How many of the tokens the next feed will not have to run again."""
+        return self._state.cached
+
     def feed(self, ids: ArrayLike) -> NDArray[np.float32]:
         """Append the ids, and return the last one's logits: [vocabulary]."""
         rows = checked_rows([ids], self.engine.interface.vocabulary_size)

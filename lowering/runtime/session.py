@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lowering.errors import LoweringError
 from lowering.paths import user_path
+from lowering.runtime.draft import load_draft
 from lowering.runtime.engine import load_engine
 from lowering.runtime.generation import Generation
 from lowering.runtime.options import Options, read_options
@@ -30,6 +31,8 @@ class Session:
     """Loads an export, to score tokens and generate text with it.
 
     Many threads may share one session. Each call, and each sequence, has its own KV cache.
+    `draft` is the folder of a small export with the same tokenizer, which guesses tokens for this
+    one to check. It changes only the speed.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class Session:
         provider: str | None = "cpu",
         threads: int | None = None,
         kernels: bool = True,
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         path = user_path(folder)
         manifest = open_export(path)
@@ -45,6 +49,9 @@ class Session:
         """The publisher's settings. Only the repetition penalty applies without being asked for."""
         self.engine = load_engine(path, manifest, provider, threads, kernels)
         self.interface = self.engine.interface
+        self._draft = (
+            None if draft is None else load_draft(user_path(draft), self.engine, provider, threads)
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -183,7 +190,8 @@ class Session:
         sampling = read_options(temperature, options, self.sampling_defaults)
         guess = options.get("guess", True) and self.engine.kernels and self.interface.exact_steps
         ends, context = self.engine.manifest.end_tokens, self.interface.maximum_context
-        return Generation(max_new_tokens, sampling, options.get("seed"), guess, ends, context)
+        seed, draft = options.get("seed"), self._draft if guess else None
+        return Generation(max_new_tokens, sampling, seed, guess, ends, context, draft)
 
     def _text(self, prompt: list[int], tokens: Tokens, options: Options) -> ReplyStream:
         skip = options.get("skip_special_tokens", True)

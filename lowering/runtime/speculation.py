@@ -6,16 +6,19 @@ So where guesses miss, the loss is at most that allowance.
 """
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
-_MOST_GUESSES = 16  # as many as a ring can take back, and as the kernels treat as a step
+MOST_GUESSES = 16  # as many as a ring can take back, and as the kernels treat as a step
 _KEY_TOKENS = 2
-_LONGEST_MATCH = 2 * _MOST_GUESSES
+_LONGEST_MATCH = 2 * MOST_GUESSES
 _COST = 0.3  # of one more token in a pass, at its worst
 _ALLOWANCE = 0.02  # for each token
-_MOST_CREDIT = 2 * _MOST_GUESSES * _COST
+_MOST_CREDIT = 2 * MOST_GUESSES * _COST
 
 
 class Speculator:
+    """Guesses the next tokens of one text from its repeats."""
+
     def __init__(self, context: Iterable[int]) -> None:
         self._tokens = list(context)
         keys = zip(*(self._tokens[i:-1] for i in range(_KEY_TOKENS)), strict=False)
@@ -41,9 +44,13 @@ class Speculator:
             self._matched += 1
 
     def guess(self, most: int) -> list[int]:
-        """Return up to `most` draft tokens: the longer a repeat has run, the more of them."""
-        count = min(most, _MOST_GUESSES, self._matched - _KEY_TOKENS, int(self._credit / _COST))
+        """Return up to `most` guesses: the longer a repeat has run, the more of them."""
+        count = min(most, MOST_GUESSES, self._matched - _KEY_TOKENS, int(self._credit / _COST))
         return self._tokens[self._source : self._source + max(count, 0)]
+
+    def running(self) -> AbstractContextManager[None]:
+        """Surround each pass of the model, for a speculator that needs to time them."""
+        return nullcontext()
 
     def settle(self, guessed: int, right: int) -> None:
         self._credit += right - guessed * _COST

@@ -1,4 +1,4 @@
-"""Users' token ids, checked."""
+"""Token ids: checking users' lists of them, and comparing two."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,6 +23,14 @@ def rectangle(rows: object) -> NDArray[Any]:
     if array.ndim != 2:
         raise LoweringError(f"a batch must be [batch, tokens], not {list(array.shape)}")
     return array
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """Count the tokens at the start of two lists that are the same."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(i for i in range(length) if first[i] != second[i])
 
 
 def _checked(row: ArrayLike, vocabulary_size: int) -> NDArray[np.int64]:

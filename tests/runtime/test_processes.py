@@ -8,6 +8,8 @@ import sys
 import pytest
 from models import LOOPED
 
+import lowering
+
 FORKING = """
 import os, shutil, sys, numpy as np, lowering
 folder, threads = sys.argv[1], int(sys.argv[2])
@@ -44,6 +46,21 @@ def python(script, *arguments, **variables):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_forked_worker_uses_its_parent_s_session_and_exits(exported, tmp_path, threads):
     python(FORKING, shutil.copytree(exported(LOOPED), tmp_path / "out"), threads)
+
+
+def test_a_forked_worker_finishes_its_parent_s_drafted_reply(talker, tmp_path):
+    script = """
+import os, sys, lowering
+from lowering.runtime.draft_ledger import Costs
+Costs.in_steps, Costs.guess = lambda *_: 0.01, 0.01  # so that it always drafts
+session = lowering.Session(sys.argv[1], threads=2, draft=sys.argv[1])
+wanted = session.generate("a", 90, 1, seed=0, guess=False)
+stream = session.stream("a", 90, 1, seed=0)
+start, child = "".join(next(stream) for _ in range(10)), os.fork()
+assert start + "".join(stream) == wanted
+assert not child or os.waitpid(child, 0)[1] == 0
+"""
+    python(script, lowering.export(talker(LOOPED), tmp_path / "out"))
 
 
 def test_onnxruntime_s_telemetry_stores_nothing(exported, tmp_path):
