@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -166,3 +167,15 @@ def test_input_that_cannot_be_read_as_under_nohup_is_none(folder, session):
         arguments = [LOWERING, "run", folder, "a", "--raw", "--max-new-tokens", "5"]
         written = subprocess.check_output(arguments, stdin=unreadable, text=True)
     assert written == session.generate("a", 5) + "\n"
+
+
+def test_a_draft_changes_no_text_and_one_with_another_tokenizer_is_refused(folder, session):
+    draft = shutil.copytree(folder, folder.with_name("draft"))
+    arguments = "run", folder, "Hi", "--raw", "--max-new-tokens", 40, "--draft", draft
+    wanted = session.generate("Hi", 40) + "\n"
+    assert command(*arguments).stdout.decode() == wanted
+    respell(draft, "~", "zz")
+    refused = command(*arguments)
+    assert refused.returncode
+    assert b"id 94 is 'zz' in the draft" in refused.stderr
+    assert command(*arguments, "--no-guess").stdout.decode() == wanted

@@ -3,6 +3,7 @@
 import errno
 import sys
 from functools import partial
+from pathlib import Path
 from threading import Timer
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,15 +50,19 @@ def run(
     ] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     guess: Annotated[
-        bool, Option(help="Check guesses from repeats in the context. Only the speed changes.")
+        bool, Option(help="Check guesses from repeats and from --draft. Only the speed changes.")
     ] = True,
+    draft: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="A small export with the same tokenizer, to guess tokens."),
+    ] = None,
     provider: Provider = None,
     threads: Threads = None,
 ) -> None:
     """Write a reply to a prompt, or chat."""
     from lowering.tools.commands.conversation import Conversation
 
-    session = lowering.Session(folder, provider, threads)
+    session = lowering.Session(folder, provider, threads, draft=draft if guess else None)
     if session.tokenizer and not raw and session.chat_template is None:
         tell(f"{folder} has no chat template, so the text is continued as it is.")
         raw = True
