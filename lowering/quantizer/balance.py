@@ -1,7 +1,7 @@
 """Balance a matrix's columns against its input's channels, before they are mixed.
 
 After a rotation, the squared error is the weights' energy times the input's. Moving a factor from
-one to the other changes no product, and that error is least when each channel's two sides are equal.
+one to the other changes no product, and that error is least when each channel's sides are equal.
 """
 
 from collections.abc import Iterable
@@ -29,7 +29,8 @@ def balance_of(channels: Floats | None, columns: Iterable[Floats]) -> Floats:
     The arguments are mean squares: of the input's channels, and of each matrix's columns. A table
     that is only looked up has no input, and gets columns of one size.
     """
-    weights = _relative(sum(_relative(one) / _relative(one).mean() for one in columns))
+    # Each matrix counts by its median column, since one huge column would be most of the mean.
+    weights = _relative(np.sum([_relative(one) for one in columns], axis=0))
     shares = np.ones_like(weights) if channels is None else _relative(channels) * weights
     # A channel that was quiet on the tokens that were tried may give a usual share on others.
     sizes = (weights**2 / (shares + np.median(shares))) ** 0.25
