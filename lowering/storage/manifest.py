@@ -38,6 +38,8 @@ class Manifest(Contents, frozen=True):
     """The model, as its spec.json would have it. Running it takes only the interface."""
     target: TargetName
     precision: Precision
+    calibrated: bool = False
+    """Whether each weight was rounded with the errors of earlier columns added to it."""
     activations: str = "float32"
     """The type that it computes in."""
     window_policy: WindowPolicy

@@ -37,6 +37,9 @@ class Comparison:
     def embedding(self, ids: list[int]) -> Check:
         exact, rounded = (twin.embed(ids) for twin in self._twins())
         errors = measure(self.store.read(EMBEDDED), exact, rounded)
+        if not self.decoded.decoder.head.tied:
+            # No product reads this table, and its columns matter alike.
+            self._watch("token_embedding.weight", np.ones_like(exact[:1]))
         return self._judge("the embedding", None, errors)
 
     def block(self, visit: Visit) -> tuple[Check, Edge | None]:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowering.tools.verify.arithmetic import lengths
+from lowering.tools.verify.mixing import mixed
 from lowering.tools.verify.report import Check, Place
 from lowering.tools.verify.rounding import Floats, Rounding
 from lowering.tools.verify.stored import Stored
@@ -35,17 +36,20 @@ _NORMS = {
 
 @dataclass(frozen=True)
 class Product:
+    stored: Stored
     matrix: Weight
     sizes: Floats
     """The length of each of the source's columns, over some rows."""
     errors: Floats
     """The length of each column's error, over the same rows."""
+    usual_error: float
+    """The share of a product that those errors cost, if no channel is louder than another."""
     loud: NDArray[np.bool_]
     """The channels that the norm before the matrix makes far larger than the rest."""
 
     def rounded(self, x: Floats, rounding: Rounding) -> Floats:
         """The input, with no more noise than a true export may add to it."""
-        noise = rounding.product_input(x) - x
+        noise = self._input_noise(x, rounding)
         most = _MOST_NOISE_BESIDE_LOUD if self.loud.any() else _MOST_NOISE
         room = most * lengths(x * np.where(self.loud, 0, self.sizes))
         excused = np.minimum(room / np.maximum(lengths(noise * self.sizes), _TINY), 1)
@@ -53,9 +57,18 @@ class Product:
 
     def magnification(self, x: Floats) -> NDArray[np.float64]:
         """For each token, the weights' error in its product, over that with even channels."""
-        usual = np.linalg.norm(self.errors) / max(np.linalg.norm(self.sizes), _TINY)
         shares = lengths(x * self.errors) / np.maximum(lengths(x * self.sizes), _TINY)
-        return shares / max(float(usual), _LEAST_WEIGHT_ERROR)
+        return shares / max(self.usual_error, _LEAST_WEIGHT_ERROR)
+
+    def _input_noise(self, x: Floats, rounding: Rounding) -> Floats:
+        """A rotated matrix's input is balanced and mixed, and then rounded a span at a time."""
+        if (rotated := self.stored.rotated) is None:
+            return rounding.product_input(x) - x
+        balanced, span = x * rotated.balance, self.stored.span
+        if outliers := self.stored.outliers:
+            balanced[:, outliers.channels] = 0
+        given = mixed(balanced, span)
+        return mixed(rounding.product_input(given, span) - given, span) / rotated.balance
 
 
 def quantized_products(
@@ -83,7 +96,10 @@ def _product(name: str, source: Mapping[str, Weight], stored: Stored) -> Product
     extent = start, min(start + _SAMPLED_ROWS, matrix.shape[0])
     true, held = (weight.widened().rows(*extent) for weight in (source[name], matrix))
     sizes, errors = np.linalg.norm(true, axis=0), np.linalg.norm(held - true, axis=0)
-    return Product(matrix, sizes, errors, _loud(name, source, sizes))
+    # A balance is the export's own choice, so the errors that it enlarges must not count as usual.
+    units = stored.rotated.balance if stored.rotated else 1
+    usual = np.linalg.norm(errors / units) / max(np.linalg.norm(sizes / units), _TINY)
+    return Product(stored, matrix, sizes, errors, float(usual), _loud(name, source, sizes))
 
 
 def _loud(name: str, source: Mapping[str, Weight], sizes: Floats) -> NDArray[np.bool_]:

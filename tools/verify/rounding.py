@@ -14,10 +14,10 @@ GROUP = 32
 """How many neighbours along a row share a scale."""
 
 
-def in_groups(rows: Floats) -> Floats:
-    """[rows, width] -> [rows, groups, GROUP], with zeros after a row's end."""
-    spare = -rows.shape[1] % GROUP
-    return (np.pad(rows, [(0, 0), (0, spare)]) if spare else rows).reshape(len(rows), -1, GROUP)
+def in_groups(rows: Floats, group: int = GROUP) -> Floats:
+    """[rows, width] -> [rows, groups, group], with zeros after a row's end."""
+    spare = -rows.shape[1] % group
+    return (np.pad(rows, [(0, 0), (0, spare)]) if spare else rows).reshape(len(rows), -1, group)
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Rounding:
         """What a node hands on, or reads of a small weight."""
         return x.astype(self.activation_type, copy=False).astype(np.float32, copy=False)
 
-    def product_input(self, x: Floats) -> Floats:
+    def product_input(self, x: Floats, group: int = GROUP) -> Floats:
         if self.product_bits is None:
             return x
-        groups = in_groups(x)
+        groups = in_groups(x, group)
         steps = np.abs(groups).max(axis=2, keepdims=True) / (2 ** (self.product_bits - 1) - 1)
         rounded: Floats = np.rint(groups / np.where(steps > 0, steps, 1)) * steps
         return rounded.reshape(len(x), -1)[:, : x.shape[1]]

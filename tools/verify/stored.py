@@ -13,9 +13,18 @@ from numpy.typing import NDArray
 from lowering.errors import LoweringError
 from lowering.ops.cpu.panels import PANEL_WIDTH, panel_count
 from lowering.storage.manifest import MODEL_FILE, WEIGHTS_FILE
-from lowering.tools.verify.unpacking import from_nibbles, from_panels, from_quantized_panels
+from lowering.tools.verify.mixing import mixed
+from lowering.tools.verify.rounding import Floats
+from lowering.tools.verify.unpacking import (
+    from_nibbles,
+    from_panels,
+    from_quantized_panels,
+    from_rotated_panels,
+)
 from lowering.weights.layouts import Layout
 from lowering.weights.lazy import FLOAT32, Weight
+
+_QUERY_PLACE = 2  # among a fused node's inputs, after x and the norm's scale
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,15 @@ class Outliers:
 
 
 @dataclass(frozen=True)
+class Rotated:
+    """The parts of a matrix that is `mixed(levels) * balance`."""
+
+    levels: Weight
+    """Each times its span's scale."""
+    balance: Floats
+
+
+@dataclass(frozen=True)
 class Stored:
     weight: Weight
     code_bits: int | None = None
@@ -34,6 +52,7 @@ class Stored:
     span: int = 1
     """How many neighbours along a row have codes that depend on one scale."""
     outliers: Outliers | None = None
+    rotated: Rotated | None = None
 
     def multiplied(self) -> Weight:
         """The matrix that products use. An embedding looks up `weight` itself."""
@@ -55,13 +74,14 @@ def stored_weights(
     raw = {name: _raw(folder, value) for name, value in graph.initializers.items()}
 
     def decoded(name: str) -> Stored:
-        readers = [node.attributes for node in graph.initializers[name].consumers()]
-        panelled = [reader for reader in readers if "row_count" in reader]
+        readers = [
+            use for use in graph.initializers[name].uses() if "row_count" in use.node.attributes
+        ]
         if f"{name}.scales" in raw:
             parts = raw[name], raw[f"{name}.scales"], raw.get(f"{name}.offsets")
             return _nibbles(*parts, width=shapes[name][1])
-        if panelled and len(raw[name].shape) == 3:
-            return _panels(raw[name], {key: a.value for key, a in panelled[0].items()})
+        if readers and len(raw[name].shape) == 3:
+            return _panels(raw, *readers[0])
         return Stored(raw[name])
 
     found = {name: decoded(name) for name in shapes if name in raw}
@@ -93,7 +113,11 @@ def _raw(folder: Path, value: ir.Value) -> Weight:
     return Weight(shape, dtype, rows)
 
 
-def _panels(panels: Weight, attributes: Mapping[str, Any]) -> Stored:
+def _panels(raw: Mapping[str, Weight], reader: ir.Node, place: int) -> Stored:
+    """Decode the input at `place` of a node that reads panels."""
+    inputs = [str(value and value.name) for value in reader.inputs]
+    panels, attributes = raw[inputs[place]], {key: a.value for key, a in reader.attributes.items()}
+
     def reading(unpack: Callable[[Any], NDArray[Any]]) -> Callable[[int, int], NDArray[Any]]:
         def rows(start: int, stop: int) -> NDArray[Any]:
             first, skip = divmod(start, PANEL_WIDTH)
@@ -102,8 +126,17 @@ def _panels(panels: Weight, attributes: Mapping[str, Any]) -> Stored:
         return rows
 
     row_count, depth = attributes["row_count"], panels.shape[1]
+    if place > _QUERY_PLACE:
+        row_count = attributes.get("key_rows", row_count)
     if "bits" not in attributes:
         return Stored(Weight((row_count, depth), panels.dtype, reading(from_panels)))
+    if reader.op_type.startswith("Rotated"):
+        bits, span = attributes["bits"], attributes["span"]
+        scaled = reading(lambda packed: from_rotated_panels(packed, bits))
+        levels = Weight((row_count, depth * span), FLOAT32, scaled)
+        balance = raw[inputs[-1]].whole()
+        weight = levels.mapped(lambda rows: mixed(rows, span) * balance, FLOAT32)
+        return Stored(weight, bits, span, rotated=Rotated(levels, balance))
     layout = Layout(attributes["bits"], attributes["span"], bool(attributes["offsets"]))
     rows = reading(lambda packed: from_quantized_panels(packed, layout))
     return Stored(Weight((row_count, depth * layout.span), FLOAT32, rows), layout.bits, layout.span)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from lowering.ops.cpu.panels import PANEL_WIDTH
 from lowering.tools.verify.rounding import Floats
 from lowering.weights.layouts import Layout, Quantized
+from lowering.weights.rotated import LEVELS, Bits
 
 
 def from_panels(panels: NDArray[Any]) -> NDArray[Any]:
@@ -17,19 +19,28 @@ def from_panels(panels: NDArray[Any]) -> NDArray[Any]:
 
 def from_quantized_panels(panels: NDArray[np.uint8], layout: Layout) -> Floats:
     """The layout that `ops.quantized_panels` describes."""
-
-    def by_row(part: NDArray[np.uint8], dtype: type[Any], last: int) -> NDArray[Any]:
-        values = np.ascontiguousarray(part).view(dtype).reshape(len(part), -1, PANEL_WIDTH)
-        return from_panels(values).reshape(len(part) * PANEL_WIDTH, -1, last)
-
     code_bytes = PANEL_WIDTH * layout.span * layout.bits // 8
     scales, multipliers, lines = np.split(panels, [2 * PANEL_WIDTH * layout.terms, -code_bytes], 2)
     return Quantized(
         layout,
-        _codes(by_row(lines, np.uint32, layout.bits)),
-        by_row(scales, np.float16, layout.terms),
-        by_row(multipliers, np.int8, layout.terms) if layout.multiplied else None,
+        _codes(_by_row(lines, np.uint32, layout.bits)),
+        _by_row(scales, np.float16, layout.terms),
+        _by_row(multipliers, np.int8, layout.terms) if layout.multiplied else None,
     ).dequantized()
+
+
+def from_rotated_panels(panels: NDArray[np.uint8], bits: Bits) -> Floats:
+    """Give each code's level times its span's scale, which is still mixed and balanced."""
+    scales, lines = np.split(panels, [2 * PANEL_WIDTH], 2)
+    levels = np.array(LEVELS[bits], np.float32).take(_codes(_by_row(lines, np.uint32, bits)))
+    by_span = levels.reshape(len(levels), panels.shape[1], -1)
+    by_span *= _by_row(scales, ml_dtypes.bfloat16, 1).astype(np.float32)
+    return by_span.reshape(levels.shape)
+
+
+def _by_row(part: NDArray[np.uint8], dtype: type[Any], last: int) -> NDArray[Any]:
+    values = np.ascontiguousarray(part).view(dtype).reshape(len(part), -1, PANEL_WIDTH)
+    return from_panels(values).reshape(len(part) * PANEL_WIDTH, -1, last)
 
 
 def _codes(lines: NDArray[np.uint32]) -> NDArray[np.uint8]:

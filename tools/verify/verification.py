@@ -116,7 +116,8 @@ def _check_numbers(
         weight_checks = []
         for name, one in decoder.parameters.items():
             progress(f"Checking {name}")
-            weight_checks.append(check_weight(one, weights[name], stored[name], manifest.precision))
+            made = manifest.precision, manifest.calibrated
+            weight_checks.append(check_weight(one, weights[name], stored[name], *made))
         faults = _faults(weight_checks)
         if isinstance(greedy, Fault):
             return Report(faults=[*faults, greedy], weights=weight_checks)

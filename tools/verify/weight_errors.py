@@ -4,13 +4,13 @@ No bound is taken from the export's own scales, so a damaged scale cannot excuse
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from lowering.tools.verify.bounds import CORRECTION_STEPS, Bounded, mean_error_test
 from lowering.tools.verify.reference import read_rows
 from lowering.tools.verify.report import Check, Fault, Place
+from lowering.tools.verify.rotated_errors import rotated_tests
 from lowering.tools.verify.rounding import GROUP, Floats, in_groups
 from lowering.tools.verify.stored import Outliers, Stored
 from lowering.weights.lazy import BFLOAT16, FLOAT16, Weight
@@ -27,9 +27,6 @@ _SHRUNK_STEPS, _SHRUNK_SHARE, _FURTHER_STEPS = 2, 1 / 16, 2
 # the span's peak. Half of one can be most of a quiet group.
 _OFFSET_ROUNDING = 1.6 / 254
 
-_Test = tuple[str, NDArray[Any], NDArray[Any]]
-"""What is measured, the errors, and their bounds."""
-
 
 def shape_faults(
     parameters: Mapping[str, Parameter], stored: Mapping[str, Stored]
@@ -42,47 +39,41 @@ def shape_faults(
             yield Fault(message=f"{name}: the shape is {shapes}", place=_place(weight))
 
 
-def check_weight(parameter: Parameter, source: Weight, stored: Stored, precision: str) -> Check:
+def check_weight(
+    parameter: Parameter, source: Weight, stored: Stored, precision: str, calibrated: bool = False
+) -> Check:
     """The test and the element that come nearest to failing."""
-    checks = []
-    for (run, true), (_, held) in zip(read_rows(source), read_rows(stored.weight), strict=True):
-        if stored.code_bits:
-            tests = _code_tests(true, held, stored.code_bits, stored.span, precision)
-        else:
-            tests = [
-                (
-                    "the error",
-                    np.abs(held - true),
-                    _float_bounds(parameter.role, true, stored, precision),
-                )
-            ]
+    name, place, checks = parameter.name, _place(parameter), []
+    for run, true in read_rows(source):
+        tests = _tests(parameter.role, true, stored, run, precision, calibrated)
         if stored.outliers:
             tests.append(_outlier_test(true, stored.outliers, run))
-        for what, errors, allowed in tests:
-            shares = errors / np.maximum(allowed, np.finfo(np.float32).tiny)
-            at = row, column = np.unravel_index(shares.argmax(), shares.shape)
-            where = f"row {run.start + row}"
-            if stored.code_bits and shares.shape[1] > 1:
-                where += f", columns {column * GROUP} to {(column + 1) * GROUP - 1}"
-            elif shares.shape[1] > 1:
-                where += f", column {column}"
+        for error, allowed, detail in (test.worst(run.start) for test in tests):
             checks.append(
-                Check(
-                    subject=parameter.name,
-                    place=_place(parameter),
-                    error=errors[at],
-                    allowed=allowed[at],
-                    detail=f"{what} at {where}",
-                )
+                Check(subject=name, place=place, error=error, allowed=allowed, detail=detail)
             )
     return max(checks, key=lambda check: check.share)
 
 
-def _outlier_test(true: Floats, outliers: Outliers, run: slice) -> _Test:
+def _tests(
+    role: Role, true: Floats, stored: Stored, run: slice, precision: str, calibrated: bool
+) -> list[Bounded]:
+    bits, span = stored.code_bits, stored.span
+    if bits and (rotated := stored.rotated) and precision in ("int8", "int4"):
+        levels = rotated.levels.rows(run.start, run.stop)
+        balanced = np.where(np.isfinite(rotated.balance), true / rotated.balance, np.nan)
+        return list(rotated_tests(balanced, levels, bits, span, calibrated))
+    held = stored.weight.widened().rows(run.start, run.stop).reshape(true.shape)
+    if bits:
+        return _code_tests(true, held, bits, span, precision, calibrated)
+    return [Bounded("the error", np.abs(held - true), _float_bounds(role, true, stored, precision))]
+
+
+def _outlier_test(true: Floats, outliers: Outliers, run: slice) -> Bounded:
     """Separate columns are the source's own."""
     errors = np.abs(outliers.columns.rows(run.start, run.stop) - true[:, outliers.channels])
     worst = errors.max(axis=1, keepdims=True)
-    return "the error of the outliers' columns", worst, np.zeros_like(worst)
+    return Bounded("the error of the outliers' columns", worst, np.zeros_like(worst))
 
 
 def _float_bounds(role: Role, true: Floats, stored: Stored, precision: str) -> Floats:
@@ -97,7 +88,9 @@ def _float_bounds(role: Role, true: Floats, stored: Stored, precision: str) -> F
     return bounds
 
 
-def _code_tests(true: Floats, held: Floats, bits: int, span: int, precision: str) -> list[_Test]:
+def _code_tests(
+    true: Floats, held: Floats, bits: int, span: int, precision: str, calibrated: bool
+) -> list[Bounded]:
     """A step is what plain rounding would use: a group's peak over half the codes."""
     true, held = (np.ascontiguousarray(in_groups(x).transpose(2, 0, 1)) for x in (true, held))
     errors, peaks = np.abs(held - true), np.abs(true).max(axis=0)
@@ -105,19 +98,21 @@ def _code_tests(true: Floats, held: Floats, bits: int, span: int, precision: str
     span_peaks = peaks.reshape(len(peaks), -1, sharing).max(axis=2).repeat(sharing, axis=1)
     if precision == "keep":
         # The codes are the source's own, but a target may fold their offsets in float32.
-        return [("the error", errors.max(axis=0), span_peaks * 2**-20)]
+        return [Bounded("the error", errors.max(axis=0), span_peaks * 2**-20, GROUP)]
 
     # A group's scale and offset are signed bytes times those of its span, which are float16.
     steps = (peaks + span_peaks / 16 * (sharing > 1)) / 2 ** (bits - 1) + 2**-24
     reachable = true.clip(held.min(axis=0), held.max(axis=0))
-    mean_steps = (errors.mean(axis=0) / steps).mean(keepdims=True)
     own_steps = peaks / 2 ** (bits - 1) + 2**-24
     clipping = np.maximum(_SHRUNK_STEPS * own_steps, _SHRUNK_SHARE * peaks)
     clipping += _FURTHER_STEPS * own_steps + _OFFSET_ROUNDING * span_peaks * (sharing > 1)
+    correction = CORRECTION_STEPS * calibrated * own_steps
     return [
-        ("the rounding error", np.abs(held - reachable).max(axis=0), steps),
-        ("the clipping", errors.max(axis=0), clipping),
-        ("the mean error, in steps, of the rows that start", mean_steps, np.ones((1, 1))),
+        Bounded(
+            "the rounding error", np.abs(held - reachable).max(axis=0), steps + correction, GROUP
+        ),
+        Bounded("the clipping", errors.max(axis=0), clipping + correction, GROUP),
+        mean_error_test(errors.mean(axis=0) / steps),
     ]
 
 

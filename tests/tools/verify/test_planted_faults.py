@@ -1,4 +1,7 @@
+import json
+
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -72,13 +75,48 @@ def test_a_damaged_float16_scale_is_found(looped_source, tmp_path):
     assert fault.message.startswith(f"{QUERY}: the clipping")
 
 
-def test_a_clipped_peak_is_found_at_int8(looped, looped_source, forge):
+@pytest.mark.parametrize(
+    ("target", "calibrated", "measure"),
+    [
+        ("cpu", False, "the unmixed error, in steps,"),
+        ("cpu", True, "the rounding error"),
+        ("ort", False, "the clipping"),
+        ("ort", True, "the clipping"),
+    ],
+)
+def test_a_clipped_peak_is_found_at_int8(target, calibrated, measure, looped, looped_source, forge):
     clipped = looped.arrays[QUERY].copy()
     peak = np.abs(clipped[5, :32]).max()
     clipped[5, :32] = clipped[5, :32].clip(-0.8 * peak, 0.8 * peak)
-    out = forge(looped.changed({QUERY: clipped}), looped_source, "cpu", "int8")
+    out = forge(looped.changed({QUERY: clipped}), looped_source, target, "int8")
+    manifest = json.loads((out / "lowering.json").read_text())
+    (out / "lowering.json").write_text(json.dumps(manifest | {"calibrated": calibrated}))
     (fault,) = failure(out, looped_source).faults
-    assert fault.message.startswith(f"{QUERY}: the clipping at row 5")
+    assert fault.message.startswith(f"{QUERY}: {measure} at row 5")
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize(
+    "matrix", ["token_embedding.weight", QUERY, "blocks.0.feed_forward.down.weight"]
+)
+def test_a_damaged_balance_is_found(matrix, precision, looped_source, tmp_path):
+    out = lowering.export(looped_source, tmp_path / "out", "cpu", precision)
+    overwrite(out, f"{matrix}.balance", np.float32(3).tobytes())
+    assert failure(out, looped_source).faults[0].message.startswith(matrix)
+
+
+@pytest.mark.parametrize("precision", ["keep", "int8", "int4"])
+@pytest.mark.parametrize(("op", "first"), [("QueryKeyValue", 3), ("GateUp", 2)])
+def test_a_fused_node_with_two_matrices_swapped_is_found(
+    op, first, precision, looped_source, tmp_path
+):
+    out = lowering.export(looped_source, tmp_path / "out", "cpu", precision)
+    model = onnx.load(out / "model.onnx", load_external_data=False)
+    inputs = next(node.input for node in model.graph.node if node.op_type.endswith(op))
+    inputs[first], inputs[first + 1] = inputs[first + 1], inputs[first]
+    (out / "model.onnx").write_bytes(model.SerializeToString())
+    report = failure(out, looped_source)
+    assert report.first_wrong == (0, 0)
 
 
 @pytest.mark.parametrize(("target", "change"), [("cpu", -1), ("cpu", 0), ("ort", 1)])

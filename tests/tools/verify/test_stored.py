@@ -2,20 +2,20 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from lowering.ops.cpu import rotated_panels
 from lowering.ops.cpu.quantized_panels import layout_attributes, sample_rows, to_quantized_panels
-from lowering.quantizer.rows import quantize
 from lowering.tools.verify.stored import Stored, stored_weights
 from lowering.tools.verify.weight_errors import check_weight
-from lowering.weights.layouts import Layout
 from lowering.weights.lazy import Weight
 from lowering.weights.roles import Parameter, Role
+from lowering.weights.rotated import rotate
 
 MATRIX = Parameter("w.weight", (), Role.UP)
 
 
-def graph_of(arrays, **attributes):
+def graph_of(arrays, op="AnyOp", **attributes):
     values = [ir.val(name, const_value=ir.tensor(array)) for name, array in arrays.items()]
-    reader = ir.node("AnyOp", values, attributes)
+    reader = ir.node(op, values, attributes)
     return ir.Graph([], [], nodes=[reader], initializers=values)
 
 
@@ -34,6 +34,20 @@ def test_any_rows_of_any_quantized_layout_are_decoded(seed, tmp_path):
     start = int(random.integers(len(true)))
     assert weight.shape == true.shape
     np.testing.assert_array_equal(weight.rows(start, len(true)), true[start:])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_rows_of_any_rotated_layout_are_decoded(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    rows = rotated_panels.sample_rows(random)
+    balance = random.standard_normal(rows.codes.shape[1], np.float32)
+    true = rotate(rows.dequantized(), rows.layout.span) * balance
+    arrays = {"w": rotated_panels.to_rotated_panels(rows), "balance": balance}
+    graph = graph_of(arrays, "RotatedLinear", row_count=len(true), **vars(rows.layout))
+    weight = stored_weights(tmp_path, graph, {"w": true.shape})["w"].weight
+    start = int(random.integers(len(true)))
+    assert weight.shape == true.shape
+    np.testing.assert_allclose(weight.rows(start, len(true)), true[start:], rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -76,13 +90,3 @@ def test_a_kept_weight_may_not_be_rounded():
     stored = Stored(weight_of(true.astype(np.float16)))
     assert not check_weight(MATRIX, weight_of(true), stored, "fp16").faults()
     assert check_weight(MATRIX, weight_of(true), stored, "keep").faults()
-
-
-@pytest.mark.parametrize("bits", [4, 5])
-@pytest.mark.parametrize("loudness", [0.001, 0.005, 0.02])
-def test_quiet_groups_that_share_a_span_with_a_loud_one_pass(bits, loudness):
-    values = np.random.default_rng(0).standard_normal((4000, 256), np.float32)
-    values[:, 32:] *= loudness
-    layout, source = Layout(bits, 128, offsets=True), weight_of(values)
-    held = quantize(source, layout, lambda: np.ones(256, np.float32), "w.weight")
-    assert not check_weight(MATRIX, source, Stored(held, bits, span=128), "int4").faults()
