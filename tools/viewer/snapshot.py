@@ -124,8 +124,9 @@ def _tensor(value: ir.Value) -> Tensor:
     elif stored is not None:
         role = "weight" if "." in name else "constant"  # a weight is named module.part
     dimensions = None if shape is None else tuple(map(_dimension, shape.dims))
-    if isinstance(stored, WeightTensor) and (codes := stored.weight.quantization):
-        return Tensor(name, role, f"{codes.layout.bits}-bit", dimensions, stored.weight.nbytes)
+    weight = stored.weight if isinstance(stored, WeightTensor) else None
+    if weight and (codes := weight.quantization or weight.rotation):
+        return Tensor(name, role, f"{codes.layout.bits}-bit", dimensions, weight.nbytes)
     kind = "?" if dtype is None else _TYPE_NAMES[dtype]
     return Tensor(name, role, kind, dimensions, 0 if stored is None else stored.nbytes)
 

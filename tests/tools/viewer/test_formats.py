@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,15 @@ def test_a_block_of_any_export_is_drawn_with_the_ops_of_its_file(config, tmp_pat
     ops = {node.op_type for node in nodes}
     assert in_block
     assert sorted(text for text in shown if text in ops) == sorted(n.op_type for n in in_block)
+
+
+def test_a_fused_node_is_drawn_with_each_of_its_weights(config, tmp_path):
+    folder = lowering.export(config(), tmp_path / "export", "cpu", "int4", random_weights=0)
+    graph = pygraphviz.AGraph(written(folder, tmp_path / "block.dot", block=1))
+    fused = next(node for node in graph if "RotatedGateUp" in node.attr["label"])
+    read = " ".join(node.attr["label"] for node in graph.predecessors(fused))
+    names = {"feed_forward_norm.scale", "feed_forward.gate.weight", "feed_forward.up.weight"}
+    assert names | {"feed_forward.gate.weight.balance"} == set(re.findall(r"feed_[\w.]+", read))
 
 
 def test_an_export_whose_nodes_lost_their_blocks_is_still_drawn(config, tmp_path):

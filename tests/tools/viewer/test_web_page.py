@@ -63,7 +63,7 @@ def test_a_click_opens_a_block_and_going_back_closes_it(show, config):
     page = show(config())
     box(page, "Feed-forward").click()
     assert page.inner_text("#panel h2") == "Block 0"
-    assert titles(page, ".box").count("SwiGLU") == 2
+    assert titles(page, ".box").count("PanelGateUp") == 2
     assert titles(page, ".box").count("feed_forward.down.weight") == 1
     page.go_back()
     assert page.inner_text("#panel h2") == "Architecture"
