@@ -75,7 +75,7 @@ def test_a_trained_model_has_no_outliers(smol):
 
 def test_separate_columns_leave_the_cache_in_float16():
     model = model_of(*with_loud_channels("attention", 1000, 0))
-    encode_weights(model, "int4", {"float32", "quantized"}, every_layout=True)
+    encode_weights(model, "int4", {"float32", "quantized"}, rotated=True)
     assert "blocks.0.attention.key.weight.outliers" in model.graph.initializers
     assert choose_cache_type(model.graph).numpy() == np.float16
 

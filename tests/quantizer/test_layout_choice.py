@@ -5,30 +5,38 @@ from small_decoder import arrays_of, model_of, small_spec
 
 import lowering
 from lowering.passes.weights.encode_weights import matrices
-from lowering.quantizer.layout_choice import choose_layout
+from lowering.quantizer.layout_choice import choose_layout, choose_rotated_layout
 from lowering.weights.layouts import Layout
 
 GATE = "blocks.0.feed_forward.gate.weight"
 
 
-def layouts(model, bits, every_layout=True):
-    return {m.name: choose_layout(m, bits, every_layout) for m in matrices(model.graph)}
+def layouts(model, bits, choose=choose_layout):
+    return {matrix.name: choose(matrix, bits) for matrix in matrices(model.graph)}
 
 
-def test_int4_spends_its_spare_bytes_by_role():
-    chosen = layouts(lowering.build(small_spec(block_count=3)), 4)
-    assert {name: layout for name, layout in chosen.items() if layout.bits != 4} == {
-        "language_model_head.weight": Layout(5, offsets=True),
-        **{f"blocks.{n}.attention.value.weight": Layout(5, offsets=True) for n in range(3)},
-    }
-    assert chosen["blocks.0.feed_forward.down.weight"] == Layout(4, 256, offsets=True)
-    ups = [chosen[f"blocks.{n}.feed_forward.up.weight"] for n in range(3)]
-    assert [layout.offsets for layout in ups] == [False, True, True]
+def rotated_layouts(bits, **changes):
+    return layouts(lowering.build(small_spec(**changes)), bits, choose_rotated_layout)
+
+
+def test_int4_spends_its_spare_bytes_on_the_head_and_never_on_gate_and_up():
+    chosen = rotated_layouts(4)
+    assert chosen["language_model_head.weight"].bits == 6
+    assert chosen[GATE].bits == chosen["blocks.0.feed_forward.up.weight"].bits == 4
+    assert {layout.bits for layout in rotated_layouts(8).values()} == {8}
 
 
 def test_a_tied_embedding_is_stored_as_a_head():
-    chosen = layouts(lowering.build(small_spec(tied_embeddings=True)), 4)
-    assert chosen["token_embedding.weight"].bits == 5
+    tied = rotated_layouts(4, tied_embeddings=True)["token_embedding.weight"]
+    assert tied == rotated_layouts(4)["language_model_head.weight"]
+
+
+@pytest.mark.parametrize(
+    ("width", "span"), [(768, 256), (576, 192), (640, 128), (320, 64), (96, 32), (100, None)]
+)
+def test_a_matrix_gets_the_longest_span_that_divides_its_width(width, span):
+    layout = rotated_layouts(8, feed_forward_width=width)["blocks.0.feed_forward.down.weight"]
+    assert (layout and layout.span) == span
 
 
 @pytest.mark.parametrize(
@@ -36,7 +44,7 @@ def test_a_tied_embedding_is_stored_as_a_head():
 )
 def test_other_runtimes_get_only_the_plain_layouts(bits, expected):
     model = lowering.build(small_spec(model_width=256))
-    assert set(layouts(model, bits, every_layout=False).values()) == expected
+    assert set(layouts(model, bits).values()) == expected
 
 
 @pytest.mark.parametrize(
@@ -55,7 +63,10 @@ def test_int4_is_within_two_percent_of_q4_0(width, heads, hidden, vocabulary, ti
         tied_embeddings=tied,
         block_count=4,
     )
-    chosen, shapes = layouts(lowering.build(spec), 4), spec.decoder().weight_shapes()
+    chosen, shapes = (
+        layouts(lowering.build(spec), 4, choose_rotated_layout),
+        spec.decoder().weight_shapes(),
+    )
     counts = {name: math.prod(shapes[name]) for name in chosen}
     ours = sum(counts[name] * layout.span_bytes / layout.span for name, layout in chosen.items())
     theirs = (4.5 * sum(counts.values()) + (head_bits - 4.5) * vocabulary * width) / 8

@@ -1,4 +1,4 @@
-from itertools import pairwise, product
+from itertools import pairwise
 
 import gguf
 import numpy as np
@@ -9,8 +9,7 @@ from lowering.quantizer.rows import quantize
 from lowering.weights.layouts import Layout
 from lowering.weights.lazy import BFLOAT16, Weight
 
-LAYOUTS = [Layout(*fields) for fields in product([4, 5], [32, 128, 256], [False, True])]
-LAYOUTS += [Layout(6, 64), Layout(8), Layout(8, offsets=True)]
+LAYOUTS = [Layout(4), Layout(8)]
 every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 
 
@@ -36,8 +35,6 @@ def rms(values):
 def rounding_error(values, layout):
     """The rms error of a grid that just covers each group: its step over the root of 12."""
     groups = values.reshape(-1, layout.group).astype(np.float64)
-    if layout.offsets:
-        return rms(np.ptp(groups, axis=1) / (2**layout.bits - 1)) / 12**0.5
     return rms(np.abs(groups).max(axis=1) / (2 ** (layout.bits - 1) - 1)) / 12**0.5
 
 
@@ -48,15 +45,7 @@ def test_the_error_is_below_that_of_plain_rounding(layout, size):
     assert rms(error(values, layout)) < rounding_error(values, layout)
 
 
-@pytest.mark.parametrize(
-    ("kind", "layout"),
-    [
-        ("Q4_0", Layout(4)),
-        ("Q4_1", Layout(4, offsets=True)),
-        ("Q5_1", Layout(5, offsets=True)),
-        ("Q8_0", Layout(8)),
-    ],
-)
+@pytest.mark.parametrize(("kind", "layout"), [("Q4_0", Layout(4)), ("Q8_0", Layout(8))])
 def test_the_error_is_below_ggufs_in_the_same_bytes(kind, layout):
     values, kind = normal(128, 512), gguf.GGMLQuantizationType[kind]
     theirs = gguf.quantize(values, kind)
@@ -71,10 +60,7 @@ def test_the_parts_have_the_layouts_shapes_and_ranges(layout):
     assert (rows.codes.min(), rows.codes.max()) == (0, 2**layout.bits - 1)
     assert rows.scales.shape == (5, 512 // layout.span, layout.terms)
     assert rows.scales.dtype == np.float16
-    if layout.multiplied:
-        assert rows.multipliers.shape == (5, 512 // layout.group, layout.terms)
-    else:
-        assert rows.multipliers is None
+    assert rows.multipliers is None
 
 
 @every_layout
@@ -119,16 +105,6 @@ def test_values_past_the_scales_range_are_refused_by_name(layout, value):
         quantized(values, layout).whole()
 
 
-@pytest.mark.parametrize(("span", "gain"), [(32, 30), (256, 10)])
-def test_offsets_hold_a_dominant_channel_almost_exactly(span, gain):
-    values, layout = normal(200, 256), Layout(4, span, offsets=True)
-    importance = np.ones(256, np.float32)
-    importance[70] = 1e6
-    plain, weighted = error(values, layout), error(values, layout, importance)
-    assert rms(weighted[:, 70]) < rms(plain[:, 70]) / gain
-    assert rms(weighted[:, 64:96]) < 1.1 * rms(plain[:, 64:96])
-
-
 @every_layout
 def test_importance_lowers_the_weighted_error(layout):
     values, importance = normal(200, 256), np.exp(2 * normal(256, seed=1))
@@ -143,4 +119,4 @@ def test_dominant_channels_do_not_cut_off_a_quiet_channels_peak(layout, dominant
     importance[:, dominant] = 1e6
     errors = np.abs(error(values, layout, importance.ravel())).reshape(-1, 32).max(axis=1)
     shares = errors / np.abs(values).reshape(-1, 32).max(axis=1)
-    assert shares.max() < {4: 0.4, 5: 0.2, 6: 0.1, 8: 0.08}[layout.bits]
+    assert shares.max() < {4: 0.4, 8: 0.08}[layout.bits]
