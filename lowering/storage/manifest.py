@@ -39,6 +39,7 @@ class Manifest(Contents, frozen=True):
     target: TargetName
     precision: Precision
     calibrated: bool = False
+    """Whether each weight was rounded with the errors of earlier columns added to it."""
     activations: str = "float32"
     """The type that it computes in."""
     window_policy: WindowPolicy
