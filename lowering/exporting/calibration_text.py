@@ -1,4 +1,4 @@
-"""The tokens that an export is calibrated on: the user's text, and then text by the model itself."""
+"""The tokens that an export is calibrated on: the user's text, and then the model's own."""
 
 from collections.abc import Callable
 from itertools import cycle, islice

@@ -18,17 +18,22 @@ _SECTIONS: dict[str, Callable[[Models, int], Any]] = {
     "genai": speed.in_genai,
     "export": whole_jobs.exporting,
     "text": whole_jobs.writing_text,
+    "draft": whole_jobs.drafting,
 }
 
 
 def main(
-    work: Annotated[Path, typer.Argument(help="Keeps the models (25 GB) and the results.")],
+    work: Annotated[Path, typer.Argument(help="Keeps the models (50 GB) and the results.")],
     sections: Annotated[
         list[str] | None,
         typer.Argument(help=f"Of {', '.join(_SECTIONS)}. By default, those with no results yet."),
     ] = None,
     rounds: int = 3,
-    docs: Annotated[Path | None, typer.Option(help="Where to write the page.")] = None,
+    ik_llama: Annotated[Path | None, typer.Option(help="ik_llama.cpp's llama-bench.")] = None,
+    openvino: Annotated[
+        Path | None, typer.Option(help="An environment with openvino-genai and optimum-intel.")
+    ] = None,
+    docs: Annotated[Path | None, typer.Option(help="Where to write the page and its data.")] = None,
     processor: Annotated[str, typer.Option(help="What the page calls it.")] = platform.machine(),
 ) -> None:
     """Measure, and keep each section's results in WORK as JSON."""
@@ -37,7 +42,7 @@ def main(
     work.mkdir(parents=True, exist_ok=True)
     files = {name: work / f"{name}.json" for name in _SECTIONS}
     for name in sections or [name for name in _SECTIONS if not files[name].exists()]:
-        results = _SECTIONS[name](Models(work), rounds)
+        results = _SECTIONS[name](Models(work, ik_llama, openvino), rounds)
         files[name].write_text(json.dumps({"rounds": rounds, "results": results}, indent=1))
     if docs:
         write_page(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lowering.tools.benchmarks import programs
 from lowering.tools.measuring.memory import peak_memory
 from lowering.tools.measuring.timing import Engine, OurEngine, Timing, time_run
 
@@ -66,26 +67,6 @@ class LlamaCpp:
         return int(np.ctypeslib.as_array(logits, (self._model.n_vocab(),)).argmax())
 
 
-class Transformers:
-    def __init__(self, folder: Path, threads: int) -> None:
-        import torch
-        import transformers
-
-        torch.set_num_threads(threads)
-        torch.set_grad_enabled(False)
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.bfloat16
-        )
-        self._tensor, self._cache = torch.tensor, None
-
-    def restart(self) -> None:
-        self._cache = None
-
-    def feed(self, ids: list[int]) -> None:
-        output = self._model(self._tensor([ids]), past_key_values=self._cache, logits_to_keep=1)
-        self._cache = output.past_key_values
-
-
 @dataclass(frozen=True)
 class Run:
     """One engine on one model and prompt."""
@@ -95,6 +76,8 @@ class Run:
     prompt: int = 512
     threads: int = THREADS
     rows: int = 1
+    program: Path | None = None
+    """For a peer that is one of `programs`."""
 
     def open(self) -> Engine:
         length = self.prompt + STEPS
@@ -103,12 +86,15 @@ class Run:
                 return OurEngine(self.path, self.threads, rows=self.rows)
             case "genai":
                 return Genai(self.path, self.threads, length, self.rows)
-            case "transformers":
-                return Transformers(self.path, self.threads)
-        return LlamaCpp(self.path, self.threads, length, flash=self.engine == "llama.cpp, flash")
+        return LlamaCpp(self.path, self.threads, length, flash="flash" in self.engine)
 
     def measure(self) -> tuple[Timing, int]:
         """The timing after a short warm-up, and the peak memory."""
+        job = self.path, self.threads, self.prompt, STEPS
+        if self.program and self.engine == "OpenVINO":
+            return programs.openvino(self.program, *job)
+        if self.program:
+            return programs.ik_llama(self.program, *job, repack="repacked" in self.engine)
         engine = self.open()
         time_run(engine, _LOWEST_VOCABULARY, min(self.prompt, 64), 2)
         return time_run(engine, _LOWEST_VOCABULARY, self.prompt, STEPS), peak_memory()

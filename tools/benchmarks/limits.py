@@ -54,11 +54,5 @@ def cache_bytes(spec: BaseSpec, tokens: int) -> int:
 
 
 def decode_limit(spec: BaseSpec, tokens: int, weight_bytes: int, rates: Rates) -> float:
-    """Each loop reads the blocks' weights and the first loop's cache. The model's head is tied."""
-    decoder = spec.decoder()
-    head = spec.vocabulary_size * spec.model_width / decoder.parameter_count()
-    weights = weight_bytes * (head + (1 - head) * decoder.loop_count)
-    first_loop = spec.block_count * tokens * decoder.caches()[0].slot_values * _FLOAT16_BYTES
-    return rates["read"] / (
-        weights + cache_bytes(spec, tokens) + (decoder.loop_count - 1) * first_loop
-    )
+    """Give the steps a second of a model with one loop and a tied head, which reads all of both."""
+    return rates["read"] / (weight_bytes + cache_bytes(spec, tokens))

@@ -21,20 +21,24 @@ from lowering.readers.loading import open_source, source_weights
 from lowering.tools.benchmarks.gguf_files import quantize_gguf, write_gguf
 from lowering.weights.lazy import BFLOAT16
 
-MAIN, SMALL = "SmolLM2-360M-Instruct", "SmolLM2-135M-Instruct"
+LARGE, MEDIUM, SMALL = (f"SmolLM2-{size}-Instruct" for size in ("1.7B", "360M", "135M"))
 LOOPED, WIDE, WINDOWED = "looped", "wide", "windowed"
 
 PRECISIONS: tuple[Precision, ...] = ("keep", "int8", "int4")
 GGUF_KINDS = {"keep": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+OPENVINO_KINDS = {"keep": "fp16", "int8": "int8", "int4": "int4"}
 GENAI_KINDS = {"keep": "fp32", "int8": "int8", "int4": "int4"}
 
 
 @dataclass(frozen=True)
 class Models:
     work: Path
+    ik_llama: Path | None = None
+    """The `llama-bench` of ik_llama.cpp."""
+    openvino_environment: Path | None = None
 
     def checkpoint(self, name: str) -> Path:
-        if name in (MAIN, SMALL):
+        if name in (LARGE, MEDIUM, SMALL):
             patterns = ["*.json", "model.safetensors"]
             return Path(snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=patterns))
         folder = self.work / name
@@ -50,13 +54,26 @@ class Models:
             lowering.export(self.checkpoint(name), folder, target, precision)
         return folder
 
-    def gguf(self, name: str, precision: str) -> Path:
-        file = self.work / f"{name}-{GGUF_KINDS[precision]}.gguf"
-        if not file.exists() and precision == "keep":
+    def gguf(self, name: str, kind: str) -> Path:
+        file = self.work / f"{name}-{kind}.gguf"
+        if not file.exists() and kind == "BF16":
             write_gguf(self.checkpoint(name), file)
         elif not file.exists():
-            quantize_gguf(self.gguf(name, "keep"), file, GGUF_KINDS[precision])
+            quantize_gguf(self.gguf(name, "BF16"), file, kind)
         return file
+
+    def openvino(self, name: str, precision: str) -> Path:
+        assert self.openvino_environment is not None
+        folder = self.work / f"{name}-openvino-{precision}"
+        if not (folder / "openvino_model.bin").exists():
+            command = [self.openvino_environment / "bin/optimum-cli", "export", "openvino"]
+            options = [
+                "--task=text-generation-with-past",
+                f"--weight-format={OPENVINO_KINDS[precision]}",
+            ]
+            model = f"--model={self.checkpoint(name)}"
+            subprocess.run([*command, model, *options, folder], check=True, capture_output=True)
+        return folder
 
     def genai(self, name: str, precision: str) -> Path:
         folder = self.work / f"{name}-genai-{precision}"
@@ -79,8 +96,8 @@ class Models:
         return [*builder, *paths, "-p", GENAI_KINDS[precision]]
 
     def _make_looped(self, folder: Path) -> None:
-        """The main model with random gates. Its text means nothing, but its cost is real."""
-        source, dense = open_source(self.checkpoint(MAIN))
+        """The medium model with random gates. Its text means nothing, but its cost is real."""
+        source, dense = open_source(self.checkpoint(MEDIUM))
         spec = dataclasses.replace(
             Spec(**vars(dense)), architecture="iquestloopcoder", loop_count=2, loop_window=64
         )

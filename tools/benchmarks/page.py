@@ -1,5 +1,6 @@
 """The docs' performance page, from the benchmark's results. Its words are in page.md.jinja."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,19 +14,8 @@ from lowering.ops.library import instruction_sets
 from lowering.tools.benchmarks.chart import draw_chart
 from lowering.tools.measuring.timing import Rates, best_peer, peers
 
-_CASES = [
-    ("lowering", "prompt", 512),
-    ("lowering", "prompt", 4096),
-    ("lowering", "decode", 512),
-    ("lowering", "decode", 4096),
-    ("lowering, looped", "prompt", 4096),
-    ("lowering, looped", "decode", 4096),
-]
-_GOALS = {
-    "keep": (1.3, 1.5, 1.0, 1.3, 2, 1.2),
-    "int8": (2.5, 2.2, 1.2, 1.6, 3, 1.5),
-    "int4": (2.2, 2.2, 1.3, 1.7, 3, 1.5),
-}
+_CASES = [("prompt", 512), ("prompt", 4096), ("decode", 512), ("decode", 4096)]
+_GOALS = {"keep": (1.15, 1.25, 1.05, 1.1), "int8": (2, 1.8, 1.15, 1.3), "int4": (1.6, 1.8, 1.25, 2)}
 
 
 @dataclass(frozen=True)
@@ -42,12 +32,10 @@ class Cell:
 def _cells(table: list[dict[str, Any]]) -> Iterator[Cell]:
     rows = {(row["precision"], row["prompt"]): row["engines"] for row in table}
     for precision, goals in _GOALS.items():
-        for (engine, measure, prompt), goal in zip(_CASES, goals, strict=True):
-            ours: Rates = rows[precision, prompt][engine]
+        for (measure, prompt), goal in zip(_CASES, goals, strict=True):
+            ours: Rates = rows[precision, prompt]["lowering"]
             peer, theirs = best_peer(rows[precision, prompt], measure)
             case = f"prompt {prompt}" if measure == "prompt" else f"decode at {prompt}"
-            if "looped" in engine:
-                case, peer, theirs = f"looped: {case}", f"half of {peer}", theirs / 2
             yield Cell(precision, case, ours[measure], peer, theirs, goal, ours[f"{measure}_limit"])
 
 
@@ -71,3 +59,4 @@ def write_page(docs: Path, results: Mapping[str, Any], processor: str) -> None:
         instruction_set=instruction_sets()[0],
     )
     (docs / "performance.md").write_text(page + "\n", "utf-8")
+    (docs / "performance.json").write_text(json.dumps(results, indent=1) + "\n", "utf-8")

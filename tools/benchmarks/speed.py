@@ -1,6 +1,7 @@
 """Prompts and steps, beside the peers."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,17 @@ from lowering.readers.loading import stored_spec
 from lowering.storage.manifest import WEIGHTS_FILE, read_manifest
 from lowering.tools.benchmarks import limits
 from lowering.tools.benchmarks.engines import STEPS, THREADS, Run
-from lowering.tools.benchmarks.models import LOOPED, MAIN, PRECISIONS, SMALL, WIDE, WINDOWED, Models
+from lowering.tools.benchmarks.models import (
+    GGUF_KINDS,
+    LARGE,
+    LOOPED,
+    MEDIUM,
+    PRECISIONS,
+    SMALL,
+    WIDE,
+    WINDOWED,
+    Models,
+)
 from lowering.tools.measuring.memory import in_fresh_process
 from lowering.tools.measuring.timing import Rates, best_peer, medians
 
@@ -44,13 +55,34 @@ def _outclassed(name: str, results: Mapping[str, Rates], share: float) -> bool:
 
 
 def _contenders(models: Models, name: str, precision: Precision) -> dict[str, Run]:
-    paths = {
-        "lowering": models.ours(name, precision),
-        "genai": models.genai(name, precision),
-        "llama.cpp": models.gguf(name, precision),
-        "llama.cpp, flash": models.gguf(name, precision),
+    """Give every way to run a model. A peer's ways are named after it and a comma."""
+    file = models.gguf(name, GGUF_KINDS[precision])
+    runs = [
+        Run("lowering", models.ours(name, precision)),
+        Run("genai", models.genai(name, precision)),
+        Run("llama.cpp", file),
+        Run("llama.cpp, flash", file),
+    ]
+    if program := models.ik_llama:
+        runs += [Run(f"ik_llama.cpp{way}", file, program=program) for way in ("", ", repacked")]
+        if precision == "int4" and name == LARGE:  # it needs a width that 256 divides
+            runs.append(Run("ik_llama.cpp, IQ4_XS", models.gguf(name, "IQ4_XS"), program=program))
+    if environment := models.openvino_environment if name == LARGE else None:
+        runs.append(Run("OpenVINO", models.openvino(name, precision), program=environment))
+    return {run.engine: run for run in runs}
+
+
+def _still_in_the_race(results: Mapping[str, Rates]) -> set[str]:
+    """Name each engine's best ways. A long prompt takes minutes on one that is hopeless."""
+    ways = defaultdict(list)
+    for name in results:
+        if not _outclassed(name, results, 0.7):
+            ways[name.partition(",")[0]].append(name)
+    return {
+        max(names, key=lambda name: results[name][measure])
+        for names in ways.values()
+        for measure in ("prompt", "decode")
     }
-    return {engine: Run(engine, path) for engine, path in paths.items()}
 
 
 def _changed(runs: Mapping[str, Run], **changes: Any) -> dict[str, Run]:
@@ -58,27 +90,23 @@ def _changed(runs: Mapping[str, Run], **changes: Any) -> dict[str, Run]:
 
 
 def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
-    """Every engine at each precision and length, and the limits just before."""
+    """Measure every engine at each precision and length, and the limits before and after."""
     table = []
     for precision in PRECISIONS:
-        runs = _contenders(models, MAIN, precision)
-        if precision == "keep":
-            runs["transformers"] = Run("transformers", models.checkpoint(MAIN))
+        runs = _contenders(models, LARGE, precision)
+        ours = runs["lowering"].path
+        spec, weights = stored_spec(ours, read_manifest(ours)), (ours / WEIGHTS_FILE).stat().st_size
         for prompt in PROMPTS:
-            if long := prompt == PROMPTS[-1]:
-                runs["lowering, looped"] = Run("lowering", models.ours(LOOPED, precision))
-            rates = limits.measure_rates(models.work, THREADS)
-            results = interleaved(_changed(runs, prompt=prompt), 1 if long else rounds)
-            # A long prompt takes minutes on a peer that is hopeless on a short one.
-            runs = {name: run for name, run in runs.items() if not _outclassed(name, results, 0.5)}
-            for name in (name for name in results if "lowering" in name):
-                spec = stored_spec(runs[name].path, read_manifest(runs[name].path))
-                weights = (runs[name].path / WEIGHTS_FILE).stat().st_size
-                results[name] |= {
-                    "prompt_limit": limits.prompt_limit(spec, prompt, precision, rates),
-                    "decode_limit": limits.decode_limit(spec, prompt + STEPS // 2, weights, rates),
-                    "weights_and_cache": weights + limits.cache_bytes(spec, prompt + STEPS),
-                }
+            before = limits.measure_rates(models.work, THREADS)
+            results = interleaved(_changed(runs, prompt=prompt), rounds)
+            after = limits.measure_rates(models.work, THREADS)
+            rates = {kind: max(before[kind], after[kind]) for kind in before}
+            runs = {name: runs[name] for name in runs if name in _still_in_the_race(results)}
+            results["lowering"] |= {
+                "prompt_limit": limits.prompt_limit(spec, prompt, precision, rates),
+                "decode_limit": limits.decode_limit(spec, prompt + STEPS // 2, weights, rates),
+                "weights_and_cache": weights + limits.cache_bytes(spec, prompt + STEPS),
+            }
             table.append(
                 {"precision": precision, "prompt": prompt, "rates": rates, "engines": results}
             )
@@ -88,20 +116,28 @@ def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
 def other_shapes(models: Models, rounds: int) -> dict[str, dict[str, Rates]]:
     cases: dict[str, dict[str, Run]] = {}
     for precision in ("keep", "int4"):
-        main = _contenders(models, MAIN, precision)
+        main = _contenders(models, MEDIUM, precision)
         ours_and_genai = {name: main[name] for name in ("lowering", "genai")}
         wide = {"lowering": Run("lowering", models.ours(WIDE, precision))}
-        wide["llama.cpp"] = Run("llama.cpp", models.gguf(WIDE, precision))
+        wide["llama.cpp"] = Run("llama.cpp", file := models.gguf(WIDE, GGUF_KINDS[precision]))
+        if program := models.ik_llama:
+            wide["ik_llama.cpp, repacked"] = Run("ik_llama.cpp, repacked", file, program=program)
+        looped = {"lowering, looped": Run("lowering", models.ours(LOOPED, precision))}
         # GGUF has no place for a window, and genai's windowed export fails on so long a prompt.
         windowed = {"lowering": Run("lowering", models.ours(WINDOWED, precision))}
         windowed["genai"] = Run("genai", models.genai(SMALL, precision))
         cases |= {
+            f"SmolLM2-360M, {precision}": main | looped,
             f"SmolLM2-135M, {precision}": _contenders(models, SMALL, precision),
             f"2 blocks at the 40B width, prompt 128, {precision}": _changed(wide, prompt=128),
             f"135M with a window of 512, prompt 2048, {precision}": _changed(windowed, prompt=2048),
-            f"batch of 4, prompts 64, {precision}": _changed(ours_and_genai, rows=4, prompt=64),
-            f"batch of 16, prompts 32, {precision}": _changed(ours_and_genai, rows=16, prompt=32),
-            f"one thread, prompt 256, {precision}": _changed(main, threads=1, prompt=256),
+            f"360M, batch of 4, prompts 64, {precision}": _changed(
+                ours_and_genai, rows=4, prompt=64
+            ),
+            f"360M, batch of 16, prompts 32, {precision}": _changed(
+                ours_and_genai, rows=16, prompt=32
+            ),
+            f"360M, one thread, prompt 256, {precision}": _changed(main, threads=1, prompt=256),
         }
     return {name: interleaved(runs, rounds) for name, runs in cases.items()}
 
@@ -111,10 +147,10 @@ def in_genai(models: Models, rounds: int) -> dict[str, dict[str, Rates]]:
     return {
         precision: interleaved(
             {
-                "builder": Run("genai", models.genai(MAIN, precision)),
-                "lowering, ort": Run("genai", models.ours(MAIN, precision, "ort")),
-                "lowering, cpu": Run("genai", models.ours(MAIN, precision)),
-                "lowering, Session": Run("lowering", models.ours(MAIN, precision)),
+                "builder": Run("genai", models.genai(MEDIUM, precision)),
+                "lowering, ort": Run("genai", models.ours(MEDIUM, precision, "ort")),
+                "lowering, cpu": Run("genai", models.ours(MEDIUM, precision)),
+                "lowering, Session": Run("lowering", models.ours(MEDIUM, precision)),
             },
             rounds,
         )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
@@ -17,7 +18,15 @@ from lowering.storage.manifest import read_manifest
 from lowering.text.chat import load_chat_template
 from lowering.text.tokenizer import load_tokenizer
 from lowering.tools.benchmarks.engines import THREADS, LlamaCpp
-from lowering.tools.benchmarks.models import MAIN, PRECISIONS, WIDE, Models
+from lowering.tools.benchmarks.models import (
+    GGUF_KINDS,
+    LARGE,
+    MEDIUM,
+    PRECISIONS,
+    SMALL,
+    WIDE,
+    Models,
+)
 from lowering.tools.measuring.memory import in_fresh_process
 from lowering.tools.measuring.timing import Rates, medians
 
@@ -51,6 +60,11 @@ def running_low(stock, threshold=3):
 ```""",
     "story": "Write a long story about a lighthouse keeper who finds a map.",
 }
+CHATS = {
+    "explanation": "Explain how vaccines train the immune system.",
+    "code": "Write a Python class for a priority queue, with a short example.",
+    "story": TASKS["story"],
+}
 
 
 def exporting(models: Models, rounds: int) -> dict[str, Rates]:
@@ -58,8 +72,8 @@ def exporting(models: Models, rounds: int) -> dict[str, Rates]:
     out, commands = models.work / "timed", dict[str, Sequence[str | Path]]()
     for precision in PRECISIONS:
         options: list[str | Path] = ["-o", out, "--precision", precision]
-        commands[f"lowering, {precision}"] = [_EXPORT, models.checkpoint(MAIN), *options]
-        commands[f"genai, {precision}"] = models.genai_command(MAIN, precision, out)
+        commands[f"lowering, {precision}"] = [_EXPORT, models.checkpoint(MEDIUM), *options]
+        commands[f"genai, {precision}"] = models.genai_command(MEDIUM, precision, out)
         commands[f"wide, {precision}"] = [_EXPORT, models.checkpoint(WIDE), *options]
     samples: dict[str, list[Rates]] = {name: [] for name in commands}
     for _ in range(rounds):
@@ -87,12 +101,14 @@ def writing_text(models: Models, rounds: int) -> dict[str, dict[str, Rates]]:
     """Greedy replies, from the prompt's text to the reply's last token."""
     results = {}
     for precision in PRECISIONS:
-        folder = models.ours(MAIN, precision)
+        folder = models.ours(MEDIUM, precision)
         for task, prompt in TASKS.items():
             ways: dict[str, Callable[[], tuple[int, float]]] = {
-                "guessing": partial(_our_reply, folder, prompt, True),
+                "speculating": partial(_our_reply, folder, prompt, True),
                 "plain": partial(_our_reply, folder, prompt, False),
-                "llama.cpp": partial(_llama_reply, folder, models.gguf(MAIN, precision), prompt),
+                "llama.cpp": partial(
+                    _llama_reply, folder, models.gguf(MEDIUM, GGUF_KINDS[precision]), prompt
+                ),
             }
             samples = [[in_fresh_process(way) for way in ways.values()] for _ in range(rounds)]
             results[f"{task}, {precision}"] = {
@@ -106,8 +122,26 @@ def writing_text(models: Models, rounds: int) -> dict[str, dict[str, Rates]]:
     return results
 
 
-def _our_reply(folder: Path, prompt: str, guess: bool) -> tuple[int, float]:
-    session = lowering.Session(folder, threads=THREADS)
+def drafting(models: Models, rounds: int) -> dict[str, Rates]:
+    """Give tokens a second for the large model at int8, alone and with the small one at int4."""
+    folder, draft, results = models.ours(LARGE, "int8"), models.ours(SMALL, "int4"), {}
+    for task, prompt in CHATS.items():
+        ways = {
+            "plain": partial(_our_reply, folder, prompt, False),
+            "drafted": partial(_our_reply, folder, prompt, True, draft),
+        }
+        samples = [
+            {way: truediv(*in_fresh_process(reply)) for way, reply in ways.items()}
+            for _ in range(rounds)
+        ]
+        results[task] = medians(samples)
+    return results
+
+
+def _our_reply(
+    folder: Path, prompt: str, guess: bool, draft: Path | None = None
+) -> tuple[int, float]:
+    session = lowering.Session(folder, threads=THREADS, draft=draft)
     "".join(session.chat([{"role": "user", "content": "Hi"}], 2))
     start = perf_counter()
     reply = "".join(session.chat([{"role": "user", "content": prompt}], _REPLY_TOKENS, guess=guess))

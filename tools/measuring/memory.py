@@ -20,6 +20,12 @@ def peak_memory() -> int:
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
+def peak_memory_of_children() -> int:
+    """The highest resident size in bytes of the programs that this process has run."""
+    unit = 1024 if sys.platform == "linux" else 1
+    return unit * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+
+
 def in_fresh_process(work: Callable[[], _Result]) -> _Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work).result()
