@@ -9,7 +9,7 @@
 namespace lowering {
 namespace {
 
-constexpr Index kTileQueryRows = 256;
+constexpr Index kTileQueryRows = 512;
 // A step has one tile for each cached head, too few to share evenly, so its keys are split into
 // spans as well. Spans and blocks start at fixed columns. A token's result is then the same to the
 // bit, whether it comes alone or with guesses after it.

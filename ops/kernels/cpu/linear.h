@@ -19,17 +19,24 @@ const T* weights_at(const Panels& panels, Index panel, Index start) {
   return static_cast<const T*>(panels.data) + (panel * panels.depth + start) * kPanelWidth;
 }
 
+// The first tile has kRows tokens, and asks for the memory. Any others find the weights in cache.
 template <int kRows, class T>
-LOWERING_APART void add_streams(const float* x, const Panels& weight, const Streams& streams) {
-  constexpr Index kTurnDepth = kRows <= 2 ? 4 : 8, kRowBytes = kPanelWidth * sizeof(T);
-  constexpr Index kAhead = 512 / sizeof(T);
-  const Index depth = weight.depth, stride = streams.panel_step * depth * kPanelWidth;
+LOWERING_APART void add_streams(const LinearProblem<Panels>& p, const Panels& weight,
+                                const Streams streams) {
+  constexpr Index kTurnDepth = kRows <= 2 ? 4 : 32, kRowBytes = kPanelWidth * sizeof(T);
+  constexpr Index kAhead = 2048 / sizeof(T);
+  const Index depth = p.depth, stride = streams.panel_step * depth * kPanelWidth;
+  const Index tokens = kRows < kTileRows ? kRows : p.tokens;
   const T* first = weights_at<T>(weight, streams.first_panel, 0);
-  auto turn = [&, sums = streams.sums](Index k, Index count) LOWERING_INLINED {
+  auto turn = [&, x = p.x](Index k, Index count) LOWERING_INLINED {
+    const Rows<const float> left{x + k, depth};
     for (Index i = 0; i < streams.count; ++i) {
       const T* panel = first + i * stride + k * kPanelWidth;
-      add_tile_product<kRows>({sums + i * kRows * kPanelWidth, kPanelWidth}, {x + k, depth}, panel,
-                              count, {panel + kAhead, kRowBytes});
+      const Rows<float> sums{streams.sums + i * tokens * kPanelWidth, kPanelWidth};
+      add_tile_product<kRows>(sums, left, panel, count, {panel + kAhead, kRowBytes});
+      if (tokens == kRows) continue;
+      add_float_product(sums.from(kRows), left.from(kRows), tokens - kRows, panel, count,
+                        {panel, 0});
     }
   };
   Index k = 0;
@@ -71,18 +78,16 @@ struct FloatProduct : PanelReader<T> {
 
 template <class T>
 void linear_in(const LinearProblem<Panels>& p, const Workers& workers) {
-  if (p.tokens <= kTileRows) {
+  if (p.tokens < kFewestPairRows) {
     return multiply_in_streams<4>(p, workers, [&](const Panels& weight, const Streams& streams) {
       with_constant<kTileRows>(p.tokens,
-                               [&]<int kRows>() { add_streams<kRows, T>(p.x, weight, streams); });
+                               [&]<int kRows>() { add_streams<kRows, T>(p, weight, streams); });
     });
   }
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
   // Float32 weights are computed in float32 throughout.
   if constexpr (sizeof(T) < sizeof(float)) {
-    if (p.tokens >= kFewestPairRows) {
-      return multiply_in_blocks(p, workers, PairProduct<Panels, PanelReader<T>>(p, workers));
-    }
+    return multiply_in_blocks(p, workers, PairProduct<Panels, PanelReader<T>>(p, workers));
   }
 #endif
   multiply_in_blocks(p, workers, FloatProduct<T>{{}, {p.tokens, p.depth}, p.x});

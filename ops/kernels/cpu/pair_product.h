@@ -14,6 +14,9 @@ namespace {
 constexpr float kBlockLength = 32767 - 16;  // rounding adds at most sqrt(kBlockDepth) / 2
 constexpr float kCoarse = 128;              // a value of fewer steps than this is coarse
 
+// With fewer rows, rounding the panel costs more than it saves.
+constexpr Index kFewestPairRows = 24;
+
 // Lane by lane, from a block's sum of squares: the step that its integers count in, and its
 // inverse.
 struct Steps {
@@ -126,9 +129,6 @@ LOWERING_APART void add_pair_product(Rows<float> sums, const PairRow* rows, cons
     }
   }
 }
-
-// With fewer rows, rounding the panel costs more than it saves.
-constexpr Index kFewestPairRows = 24;
 
 // Rows as they were, and as round_row left them.
 struct RoundedRows {

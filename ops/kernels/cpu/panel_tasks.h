@@ -73,6 +73,27 @@ struct Streams {
   Index first_panel, panel_step, count;
 };
 
+// For one or two streams of codes. While a block of each is computed, this asks for the next block
+// of both, a share for each run of columns.
+template <int kLines>
+class Lookahead {
+ public:
+  Lookahead(const Streams& streams, Index stride, Index run_bytes)
+      : pace_(run_bytes / streams.count), other_(streams.count > 1 ? stride : pace_ / 2) {}
+
+  LOWERING_INLINE void start(const uint8_t* next_block) { at_ = next_block; }
+  LOWERING_INLINE void operator()() {
+    LOWERING_UNROLL for (int line = 0; line < kLines; ++line) {
+      __builtin_prefetch(at_ + 64 * line), __builtin_prefetch(at_ + other_ + 64 * line);
+    }
+    at_ += pace_;
+  }
+
+ private:
+  const uint8_t* at_ = nullptr;
+  Index pace_, other_;
+};
+
 template <Index kMostStreams, class Weight, class AddStreams>
 void multiply_in_streams(const LinearProblem<Weight>& p, const Workers& workers, AddStreams add) {
   auto tasks_for = [](Index panels) {

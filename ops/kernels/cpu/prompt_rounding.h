@@ -15,9 +15,10 @@ constexpr float kTopWeight = 16000, kValueBudget = 130000;
 // A score is off by about 1e-5 of the product of the two lengths. Past this it is left in float32.
 constexpr float kMostLengthProduct = 400;
 
-// Gives the largest length, or infinity if any of them is not a number.
-LOWERING_INLINE float longest_of(Floats steps) {
-  return largest(steps == steps ? steps : splat(__builtin_inff())) * kBlockLength;
+// The largest of a length and those that have these steps, or infinity if any is not a number.
+LOWERING_INLINE float longest_of(float length, Floats steps) {
+  return largest(
+      larger(splat(length), steps == steps ? steps * kBlockLength : splat(__builtin_inff())));
 }
 
 // queries[head_width, kPanelWidth] -> pairs[pair_count, kPanelWidth]. Gives the longest's length.
@@ -36,7 +37,7 @@ inline float round_queries(const float* queries, Index width, int32_t* pairs, fl
             pair_up(at(k) * steps.inverse, at(k + kLanes) * steps.inverse));
     }
     store(sizes + lane, steps.size);
-    longest = __builtin_fmaxf(longest, longest_of(steps.size));
+    longest = longest_of(longest, steps.size);
   }
   return longest;
 }
@@ -79,7 +80,7 @@ struct RoundedBlock {
     });
     const Steps steps(sums_of(squares));
     store(key_steps + first, steps.size);
-    longest_key = __builtin_fmaxf(longest_key, longest_of(steps.size));
+    longest_key = longest_of(longest_key, steps.size);
     for (int i = 0; i < kLanes; ++i) {
       round_pairs(row(i), width, splat(steps.inverse[i]), keys + (first + i) * pair_count(width));
     }

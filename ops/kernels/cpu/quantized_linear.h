@@ -16,41 +16,50 @@ const uint8_t* stored_at(const QuantizedPanels& w, Index panel, Index start) {
   return w.data + (panel * w.depth + start) / kRunDepth * run_bytes(w);
 }
 
+// One tile of a step times one block of a panel. It calls fetch() once for each run.
+template <int kBits, int kRows, class Fetch>
+LOWERING_INLINE void add_step_tile(float* sums, const RoundedInput<kBits>& input, Index token,
+                                   const QuantizedPanels& weight, Index panel, Index block,
+                                   Fetch&& fetch) {
+  const Index first = input.tiling.place(token, block), start = block * kBlockDepth;
+  uint32_t any_coarse = 0;
+  for (int row = 0; row < kRows; ++row) any_coarse |= input.coarse[first + row];
+  auto add_group = [&](auto codes, Index group, int first_quad) LOWERING_INLINED {
+    GroupTerms terms;
+    codes.read_terms(ByteDots<kBits>::kShift, terms);
+    add_group_product<kRows, kBits>(sums, input.rows + first, group, codes.lines, first_quad,
+                                    terms);
+    if (any_coarse >> group & 1) [[unlikely]] {
+      LOWERING_NO_UNROLL for (int row = 0; row < kRows; ++row) {
+        if (!(input.coarse[first + row] >> group & 1)) continue;
+        add_group_product<1, kBits>(sums + row * kPanelWidth, input.remainders + first + row, group,
+                                    codes.lines, first_quad, terms);
+      }
+    }
+  };
+  for (Index run = start; run < start + input.tiling.depth_of(block); run += kRunDepth) {
+    if (token == 0) fetch();
+    for_each_group<kBits>(weight, panel, run, add_group);
+  }
+}
+
 // Steps, with or without guesses, all go this way, so their results agree to the bit.
-template <int kBits, int kRows>
+template <int kBits>
 LOWERING_APART void add_streams(const RoundedInput<kBits> input, const QuantizedPanels weight,
                                 const Streams streams) {
-  const Index tokens = kRows == 1 ? 1 : input.tiling.tokens, bytes = run_bytes(weight);
-  const Index stride = streams.panel_step * (weight.depth / kRunDepth) * bytes;
-  const uint8_t* ahead = stored_at(weight, streams.first_panel, 0) + bytes + 256;
-  for (Index start = 0; start < weight.depth; start += kRunDepth, ahead += bytes) {
-    auto place = [&](size_t token) { return input.tiling.place(token, start / kBlockDepth); };
-    for (Index stream = 0, fetched = 0; stream < streams.count; ++stream) {
-      // Memory is asked for a line from each stream in turn, which is the order it is fastest in.
-      for (; fetched * streams.count < (stream + 1) * bytes; fetched += 64) {
-        for (Index i = 0; i < streams.count; ++i) __builtin_prefetch(ahead + i * stride + fetched);
-      }
-      const Rows<float> sums{streams.sums + stream * tokens * kPanelWidth, kPanelWidth};
+  const Index tokens = input.tiling.tokens, bytes = run_bytes(weight);
+  Lookahead<kBits + 1> fetch(streams, streams.panel_step * weight.depth / kRunDepth * bytes, bytes);
+  for (Index block = 0; block < input.tiling.blocks; ++block) {
+    fetch.start(
+        stored_at(weight, streams.first_panel, block * kBlockDepth + input.tiling.depth_of(block)));
+    for (Index stream = 0; stream < streams.count; ++stream) {
       const Index panel = streams.first_panel + stream * streams.panel_step;
-      auto add_group = [&](auto codes, Index group, int first_quad) LOWERING_INLINED {
-        GroupTerms terms;
-        codes.read_terms(ByteDots<kBits>::kShift, terms);
-        auto add = [&]<int kHeight>(const ByteRow<kBits>* rows, Index row) LOWERING_INLINED {
-          add_group_product<kHeight, kBits>(sums[row], rows + place(row), group, codes.lines,
-                                            first_quad, terms);
-        };
-        for (Index row = 0; row < tokens; row += kRows) {
-          with_constant<kRows>(tokens - row, [&]<int kHeight>() LOWERING_INLINED {
-            add.template operator()<kHeight>(input.rows, row);
-          });
-        }
-        for (Index row = 0; row < tokens; ++row) {
-          const bool coarse = input.coarse[place(row)] >> group & 1;
-          if (coarse) [[unlikely]]
-            add.template operator()<1>(input.remainders, row);
-        }
-      };
-      for_each_group<kBits>(weight, panel, start, add_group);
+      for (Index token = 0; token < tokens; token += kByteRows) {
+        float* sums = streams.sums + (stream * tokens + token) * kPanelWidth;
+        with_constant<kByteRows>(tokens - token, [&]<int kRows>() LOWERING_INLINED {
+          add_step_tile<kBits, kRows>(sums, input, token, weight, panel, block, fetch);
+        });
+      }
     }
   }
 }
@@ -158,9 +167,8 @@ void quantized_linear_in(const QuantizedProblem& p, const Workers& workers) {
   if (p.tokens > kMostStepTokens) {
     return multiply_in_blocks(p, workers, GroupProduct<kBits>{{}, input});
   }
-  multiply_in_streams<4>(p, workers, [&](const QuantizedPanels& weight, const Streams& streams) {
-    p.tokens == 1 ? add_streams<kBits, 1>(input, weight, streams)
-                  : add_streams<kBits, kByteRows>(input, weight, streams);
+  multiply_in_streams<2>(p, workers, [&](const QuantizedPanels& weight, const Streams& streams) {
+    add_streams(input, weight, streams);
   });
 }
 

@@ -41,7 +41,7 @@ const uint8_t* span_at(const RotatedPanels& weight, Index panel, Index span) {
 // for each run.
 template <int kRows, int kStoredBits, int kLevelBits, class Fetch>
 LOWERING_INLINE void add_span_product(float* sums, const RotatedRow* rows, const uint8_t* span,
-                                      Index runs, Fetch fetch) {
+                                      Index runs, Fetch&& fetch) {
   constexpr int kVectors = kRows == 1 ? kPanelVectors : kByteVectors;
   constexpr int kZero = (1 << (kLevelBits - 1)) - ByteDots<kLevelBits>::kShift;
   LOWERING_NO_UNROLL for (Index lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {
@@ -75,7 +75,8 @@ struct alignas(64) UnpackedSpan {
 };
 
 template <int kBits, class Fetch>
-LOWERING_INLINE void unpack(const uint8_t* span, Index runs, UnpackedSpan& unpacked, Fetch fetch) {
+LOWERING_INLINE void unpack(const uint8_t* span, Index runs, UnpackedSpan& unpacked,
+                            Fetch&& fetch) {
   std::memcpy(unpacked.bytes, span, kScaleBytes);
   for (Index run = 0; run < runs; ++run) {
     fetch();
@@ -117,25 +118,16 @@ struct RotatedProduct : RotatedInput {
   }
 };
 
-// A step takes turns between two streams, a span at a time. While it computes a span of each, it
-// asks for the next span of both, line by line. Its first tile unpacks the codes in registers.
+// A step of one tile unpacks the codes in registers. kRows is one more for any longer step.
 template <int kBits, int kRows>
 LOWERING_APART void add_streams(const RotatedProduct<kBits>& product, const RotatedPanels weight,
                                 const Streams streams) {
   const Index tokens = product.tiling.tokens, runs = product.runs();
   const uint8_t* span = span_at(weight, streams.first_panel, 0);
   const Index stride = span_at(weight, streams.first_panel + streams.panel_step, 0) - span;
-  const Index other = streams.count > 1 ? stride : kBits * 64,
-              pace = kBits * kLineBytes / streams.count;
+  Lookahead<kBits + 1> fetch(streams, stride, weight.span_bytes / runs);
   for (Index index = 0; index < product.tiling.blocks; ++index, span += weight.span_bytes) {
-    const uint8_t* ahead = span + weight.span_bytes;
-    __builtin_prefetch(ahead), __builtin_prefetch(ahead + other);
-    auto fetch = [&]() LOWERING_INLINED {
-      LOWERING_UNROLL for (int line = 1; line <= kBits; ++line) {
-        __builtin_prefetch(ahead + 64 * line), __builtin_prefetch(ahead + other + 64 * line);
-      }
-      ahead += pace;
-    };
+    fetch.start(span + weight.span_bytes);
     for (Index stream = 0; stream < streams.count; ++stream) {
       float* sums = streams.sums + stream * tokens * kPanelWidth;
       if constexpr (kRows <= kByteRows) {
@@ -172,7 +164,9 @@ void read_row(const UnpackedSpan& span, Index row, int zero, const float* balanc
   }
   Floats x[kSpan / kLanes];
   std::memcpy(x, levels, sizeof levels);
-  const float scale = hadamard(x) * load(reinterpret_cast<const BFloat16*>(span.bytes) + row, 1)[0];
+  hadamard(x);
+  const float scale =
+      kept_length<kSpan>() * load(reinterpret_cast<const BFloat16*>(span.bytes) + row, 1)[0];
   for (Index v = 0; v < kSpan / kLanes; ++v) {
     store(output + v * kLanes, x[v] * scale * load(balance + v * kLanes));
   }

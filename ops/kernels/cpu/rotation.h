@@ -25,10 +25,15 @@ LOWERING_INLINE Floats mix_lanes(Floats x) {
   return x;
 }
 
-// Mixes each run of the largest power of two that divides the span. Returns the factor that would
-// keep the length as it was.
+// What makes `hadamard` keep a span's length.
+template <int kSpan>
+LOWERING_INLINE float kept_length() {
+  return 1 / __builtin_sqrtf(kSpan & -kSpan);
+}
+
+// Mixes each run of the largest power of two that divides the span.
 template <int kVectors>
-LOWERING_INLINE float hadamard(Floats (&x)[kVectors]) {
+LOWERING_INLINE void hadamard(Floats (&x)[kVectors]) {
   constexpr int kMixed = kVectors & -kVectors;
   LOWERING_UNROLL for (int step = 1; step < kMixed; step *= 2) {
     LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -38,7 +43,6 @@ LOWERING_INLINE float hadamard(Floats (&x)[kVectors]) {
     }
   }
   LOWERING_UNROLL for (Floats& values : x) values = mix_lanes(values);
-  return 1 / __builtin_sqrtf(kMixed * kLanes);
 }
 
 struct RotatedRow {
@@ -47,19 +51,19 @@ struct RotatedRow {
   int32_t total;  // of the values
 };
 
-// `x` is destroyed, and `factor` multiplies it.
-template <int kVectors>
-LOWERING_INLINE void rotate_and_round(Floats (&x)[kVectors], float factor, RotatedRow& row) {
-  factor *= hadamard(x);
-  const float step = peak(x) / 127, inverse = step > 1e-36f ? 1 / step : 0;
-  Ints total{};
-  LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Ints rounded = nearest(x[v] * inverse);
-    store(row.values + v * kLanes, rounded);
-    total += rounded << 24 >> 24;  // NaN may round to any integer
+// `top` is the peak of x, and `factor` multiplies its values.
+template <int kSpan>
+LOWERING_INLINE void round_span(const float* x, float top, float factor, RotatedRow& row) {
+  const float inverse = top > 1e-34f ? 127 / top : 0;
+  Floats total{};
+  LOWERING_UNROLL for (Index i = 0; i < kSpan; i += kLanes) {
+    const Ints rounded = nearest(load(x + i) * inverse);
+    store(row.values + i, rounded);
+    total += to_floats(rounded);
   }
-  row.step = step * factor;
-  row.total = sum(to_floats(total));
+  row.step = top * factor * (1.0f / 127);
+  const float whole = sum(total);
+  row.total = whole >= -127 * kSpan && whole <= 127 * kSpan ? whole : 0;  // NaN rounds to anything
 }
 
 struct RotatedInput {
@@ -78,15 +82,27 @@ struct RotatedInput {
   template <int kSpan>
   void round(const LinearProblem<RotatedPanels>& p, Index token) const {
     const float *x = p.x + token * p.depth, *scale = p.norm_scale, *balance = p.weights[0].balance;
-    const float factor = scale ? rms_factor(x, p.depth, p.epsilon) : 1;
-    for (Index span = 0; span < tiling.blocks; ++span) {
+    // Two short loops, so that the processor can overlap the long chains of neighbouring spans.
+    float* rotated = scratch<float>(Scratch::kTask, p.depth + tiling.blocks);
+    float *tops = rotated + p.depth, factor = scale ? rms_factor(x, p.depth, p.epsilon) : 1;
+    for (Index start = 0; start < p.depth; start += kSpan) {
       Floats values[kSpan / kLanes];
       LOWERING_UNROLL for (int v = 0; v < kSpan / kLanes; ++v) {
-        const Index at = span * kSpan + v * kLanes;
+        const Index at = start + v * kLanes;
+        __builtin_prefetch(x + at + 1024);
         values[v] = load(x + at) * load(balance + at);
         if (scale) values[v] *= load(scale + at);
       }
-      rotate_and_round(values, factor, rows[tiling.place(token, span)]);
+      hadamard(values);
+      tops[start / kSpan] = peak(values);
+      LOWERING_UNROLL for (int v = 0; v < kSpan / kLanes; ++v) {
+        store(rotated + start + v * kLanes, values[v]);
+      }
+    }
+    factor *= kept_length<kSpan>();
+    for (Index span = 0; span < tiling.blocks; ++span) {
+      round_span<kSpan>(rotated + span * kSpan, tops[span], factor,
+                        rows[tiling.place(token, span)]);
     }
   }
 };

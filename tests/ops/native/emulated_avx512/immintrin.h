@@ -30,6 +30,17 @@ __m512i dot(__m512i sums, __m512i a, __m512i b) {
   return __builtin_bit_cast(__m512i, total);
 }
 
+inline __m512i repeat(__m128i part) {
+  return __builtin_bit_cast(__m512i, (Lanes<__m128i, 4>{{part, part, part, part}}));
+}
+
+inline __m512i shuffle(__m512i table, __m512i places) {
+  auto parts = __builtin_bit_cast(Lanes<__m128i, 4>, table);
+  const auto chosen = __builtin_bit_cast(Lanes<__m128i, 4>, places);
+  for (int i = 0; i < 4; ++i) parts.at[i] = _mm_shuffle_epi8(parts.at[i], chosen.at[i]);
+  return __builtin_bit_cast(__m512i, parts);
+}
+
 }  // namespace emulated
 
 #define EACH(Result, To, From, values, result) \
@@ -44,5 +55,7 @@ __m512i dot(__m512i sums, __m512i a, __m512i b) {
 #define _mm512_cvtepu16_epi32(v) EACH(__m512i, int, unsigned short, v, x)
 #define _mm512_cvtsepi32_epi8(v) EACH(__m128i, signed char, int, v, x < -128 ? -128 : x > 127 ? 127 : x)
 #define _mm512_slli_epi32(v, count) EACH(__m512i, unsigned, unsigned, v, x << count)
+#define _mm512_broadcast_i32x4 emulated::repeat
+#define _mm512_shuffle_epi8 emulated::shuffle
 #define _mm512_dpwssd_epi32 emulated::dot<short, short>
 #define _mm512_dpbusd_epi32 emulated::dot<unsigned char, signed char>
