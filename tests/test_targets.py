@@ -12,8 +12,8 @@ from lowering.targets.pipeline import finish, lower
 
 
 def without(target, name):
-    def passes(precision):
-        listed = target.passes(precision)
+    def passes(encoding):
+        listed = target.passes(encoding)
         return [one for one in listed if getattr(one, "func", one).__name__ != name]
 
     return dataclasses.replace(target, passes=passes)

@@ -54,7 +54,7 @@ def nearest_codes(levels: tuple[int, ...]) -> Callable[[Floats], NDArray[np.uint
     lowest, width = levels[0], levels[-1] - levels[0]
     # The levels are whole numbers, so the nearest one changes only at multiples of a half.
     halves = lowest + np.arange(2 * width + 1) / 2 + 1 / 4
-    table = np.abs(halves[:, None] - levels).argmin(axis=1).astype(np.uint8)
+    table: NDArray[np.uint8] = np.abs(halves[:, None] - levels).argmin(axis=1).astype(np.uint8)
 
     def uniform(values: Floats) -> NDArray[np.uint8]:
         values += 0.5 - lowest

@@ -63,7 +63,8 @@ class Weight:
     def rotated(shape: tuple[int, ...], rotation: Rotation) -> "Weight":
         def rows(start: int, stop: int) -> NDArray[Any]:
             values = rotate(rotation.rows(start, stop).dequantized(), rotation.layout.span)
-            return np.multiply(values, rotation.balance.whole(), out=values)
+            values *= rotation.balance.whole()
+            return values
 
         return Weight(shape, FLOAT32, rows, rotation=rotation)
 

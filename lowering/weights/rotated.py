@@ -66,4 +66,4 @@ def rotate(rows: Floats, span: int) -> Floats:
 def _hadamard(size: int) -> Floats:
     numbers = np.arange(size)
     odd = np.bitwise_count(numbers[:, None] & numbers) % 2
-    return (np.where(odd, -1, 1) / size**0.5).astype(np.float32)
+    return np.array(np.where(odd, -1, 1) / size**0.5, np.float32)

@@ -176,7 +176,7 @@ def _normed_sample(linear: Op, random: Generator) -> Case:
     """Draw a product's call, with a norm that only rescales each token of the input drawn."""
     case = linear.sample(random)
     x, *rest = case.inputs
-    shift = random.choice(np.float32([-2, 1, 0.5]), x.shape[2])
+    shift = random.choice(np.array([-2, 1, 0.5], np.float32), x.shape[2])
     scale = shift * np.sqrt(np.mean(x**2))
     epsilon = float(np.mean(x**2) * random.uniform(0.01, 1))
     return Case([x / shift, scale, *rest], {"epsilon": epsilon, **case.attributes})

@@ -22,8 +22,8 @@ from lowering.ops.traits import PER_TOKEN, free
 from lowering.weights.rotated import LEVELS, SPANS, RotatedLayout, RotatedRows, rotate
 
 # The levels of b bits start at 2 ** b.
-_ALL_LEVELS = [float(n) for bits in range(9) for n in {**LEVELS}.get(bits, [0] * 2**bits)]
-_ALL_LEVELS.insert(0, 0.0)
+_ALL_LEVELS = list(map(float, [0] * 16 + [*LEVELS[4], *LEVELS[5], *LEVELS[6]] + [0] * 128))
+_ALL_LEVELS += map(float, LEVELS[8])
 
 
 def to_rotated_panels(rows: RotatedRows) -> NDArray[np.uint8]:
@@ -92,7 +92,7 @@ def sample_rows(random: Generator) -> RotatedRows:
 
 
 def _case(random: Generator, rows: RotatedRows, *others: NDArray[Any]) -> Case:
-    balance = random.choice(np.float32([-2, -1, 0.5, 1]), rows.codes.shape[1])
+    balance = random.choice(np.array([-2, -1, 0.5, 1], np.float32), rows.codes.shape[1])
     attributes = {"row_count": len(rows.codes), **vars(rows.layout)}
     return Case([*others, to_rotated_panels(rows), balance], attributes)
 

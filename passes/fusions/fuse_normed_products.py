@@ -22,8 +22,8 @@ def fuse_normed_products(model: ir.Model) -> None:
         whole_token = type_of(norm.inputs[1]).width == type_of(normed).width
         if normed.is_graph_output() or not whole_token or not _are_like_products(products):
             continue
-        fuse = {2: _fuse_gate_up, 3: _fuse_query_key_value}.get(len(products))
-        if fuse and fuse(norm, *products):
+        fuse = _fuse_gate_up if len(products) == 2 else _fuse_query_key_value
+        if len(products) in (2, 3) and fuse(norm, products):
             model.graph.remove(norm, safe=True)
 
 
@@ -38,7 +38,7 @@ def _are_like_products(nodes: list[ir.Node]) -> bool:
     return all(kind == kinds[0] for kind in kinds)
 
 
-def _fuse_gate_up(norm: ir.Node, *products: ir.Node) -> bool:
+def _fuse_gate_up(norm: ir.Node, products: list[ir.Node]) -> bool:
     outputs = [product.outputs[0] for product in products]
     readers = {use.node for output in outputs for use in output.uses()}
     if [record_of(reader) for reader in readers] != [SWIGLU]:
@@ -55,13 +55,14 @@ def _fuse_gate_up(norm: ir.Node, *products: ir.Node) -> bool:
     return True
 
 
-def _fuse_query_key_value(norm: ir.Node, query: ir.Node, key: ir.Node, value: ir.Node) -> bool:
+def _fuse_query_key_value(norm: ir.Node, products: list[ir.Node]) -> bool:
+    query, key, value = products
     if (key_rows := type_of(key.outputs[0]).width) != type_of(value.outputs[0]).width:
         return False
     inputs = *norm.inputs, query.inputs[1], key.inputs[1], *value.inputs[1:]
     attributes = attributes_of(norm) | attributes_of(query) | {"key_rows": key_rows}
     fused = insert_before(norm, QUERY_KEY_VALUE[OPS[query.op_type]], *inputs, **attributes)
-    for product, output in zip((query, key, value), fused.outputs, strict=True):
+    for product, output in zip(products, fused.outputs, strict=True):
         take_over(product, output)
     return True
 

@@ -7,6 +7,7 @@ import pytest
 from one_op import one_op_session, run_op
 
 from lowering.ops.cache.in_place import CACHED_ATTENTION
+from lowering.ops.cpu.fused_products import PANEL_RESIDUAL, QUANTIZED_RESIDUAL, ROTATED_RESIDUAL
 from lowering.ops.cpu.panels import PANEL_EMBEDDING, PANEL_LINEAR, to_panels
 from lowering.ops.cpu.quantized_panels import (
     FROM_QUANTIZED_PANELS,
@@ -15,11 +16,14 @@ from lowering.ops.cpu.quantized_panels import (
     sample_rows,
     to_quantized_panels,
 )
+from lowering.ops.cpu.rotated_panels import ROTATED_LINEAR, to_rotated_panels
+from lowering.ops.cpu.rotated_panels import sample_rows as rotated_rows
 from lowering.ops.model.loop import GATED_RESIDUAL, LOOP_GATE
 from lowering.ops.model.rowwise import SWIGLU
 from lowering.ops.record import Case
 from lowering.ops.samples import normal
 from lowering.weights.layouts import Layout, Quantized
+from lowering.weights.rotated import LEVELS, RotatedLayout, RotatedRows, rotate
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 either_way = pytest.mark.parametrize("kernels", [True, False])
@@ -181,3 +185,63 @@ def test_one_buffer_may_be_both_past_and_present(kernels, seed):
     session.run_with_iobinding(binding)
     for got, separate in zip(outputs, wanted, strict=True):
         np.testing.assert_array_equal(got, separate)
+
+
+def rotated_product(x, rows):
+    inputs = [x[None], to_rotated_panels(rows), np.ones(x.shape[1], np.float32)]
+    case = Case(inputs, {"row_count": len(rows.codes), **vars(rows.layout)})
+    return run_op(ROTATED_LINEAR, case, kernels=True)[0][0]
+
+
+@pytest.mark.parametrize("tokens", [2, 30])
+@pytest.mark.parametrize("bits", LEVELS)
+def test_a_whole_span_of_the_largest_levels_and_inputs_does_not_saturate(bits, tokens):
+    codes = np.uint8([[0], [(1 << bits) - 1]]).repeat(512, axis=1)
+    rows = RotatedRows(RotatedLayout(bits, 256), codes, np.ones((2, 2), ml_dtypes.bfloat16))
+    signs = np.float32([[1], [-1]] * (tokens // 2))
+    got = rotated_product(rotate(signs.repeat(512, axis=1), 256), rows)
+    np.testing.assert_allclose(got, 512 * signs * [LEVELS[bits][0], LEVELS[bits][-1]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_rotated_product_gives_a_token_the_same_bits_in_a_prompt_as_in_a_step(seed):
+    random = np.random.default_rng(seed)
+    rows = rotated_rows(random)
+    x = normal(random, 600, rows.codes.shape[1])
+    x[300, 0] = np.nan
+    prompt = rotated_product(x, rows)
+    assert np.isfinite(prompt).all(axis=1).tolist() == [token != 300 for token in range(600)]
+    np.testing.assert_array_equal(rotated_product(x[-3:], rows), prompt[-3:])
+
+
+@pytest.mark.parametrize(
+    "op", [ROTATED_RESIDUAL, PANEL_RESIDUAL, QUANTIZED_RESIDUAL], ids=lambda op: op.name
+)
+def test_a_matrix_of_many_panels_gives_what_its_parts_do(op):
+    """From 64 panels on, a task takes two of them."""
+    x, panels, _, *rest = (case := op.sample(np.random.default_rng(1))).inputs
+    x, tall = np.resize(x, (1, 40, x.shape[2])), np.resize(panels, (67, *panels.shape[1:]))
+    residual = normal(np.random.default_rng(0), 1, 40, 67 * 32 - 5)
+
+    def part(first, last):
+        added = residual[..., 32 * first : 32 * last]
+        attributes = {**case.attributes, "row_count": added.shape[2]}
+        return run_op(op, Case([x, tall[first:last], added, *rest], attributes), kernels=True)[0]
+
+    np.testing.assert_array_equal(part(0, 67), np.dstack([part(0, 30), part(30, 67)]))
+
+
+@pytest.mark.parametrize("case", ["equal", "loud channel", "sharp"])
+def test_a_long_prompt_s_attention_in_integers_survives(case):
+    """Equal scores and values make the sums as large as they can be."""
+    query, key, value = normal(np.random.default_rng(0), 3, 1, 400, 64)
+    if case == "equal":
+        query[:], value[:] = 0, np.sign(value[0, 0])
+    elif case == "loud channel":
+        key[..., 3], query[..., 3] = 3000 * key[..., 3], query[..., 3] / 3000
+    else:
+        query *= 10
+    cache = np.zeros((1, 1, 400, 64), np.float16)
+    call = Case([query, key, value, cache, cache, np.ones((1, 400), np.int64)], {"window": 0})
+    got, wanted = (run_op(CACHED_ATTENTION, call, kernels)[0] for kernels in (True, False))
+    np.testing.assert_allclose(got, wanted, atol=5e-3 if case == "sharp" else 1.5e-3)

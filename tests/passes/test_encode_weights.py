@@ -4,7 +4,7 @@ from small_decoder import arrays_of, as_weight, model_of, small_spec, write_chec
 
 import lowering
 from lowering.graph.editing import weight_of
-from lowering.passes.weights.encode_weights import encode_weights, matrices
+from lowering.passes.weights.encode_weights import Encoding, encode_weights, matrices
 from lowering.quantizer.rows import quantize
 from lowering.storage.manifest import WEIGHTS_FILE
 from lowering.weights.layouts import Layout
@@ -18,7 +18,7 @@ IDS = np.random.default_rng(1).integers(200, size=(1, 40))
 
 def encoded(spec, arrays, precision, native=EVERY_TYPE, rotated=True):
     model = model_of(spec, arrays)
-    encode_weights(model, precision, native, rotated)
+    encode_weights(model, Encoding(precision), native, rotated)
     return {matrix.name: weight_of(matrix) for matrix in matrices(model.graph)}
 
 

@@ -10,7 +10,7 @@ from small_decoder import as_weight, model_of
 import lowering
 from lowering.exporting import exporter
 from lowering.passes.caches.choose_cache_type import choose_cache_type
-from lowering.passes.weights.encode_weights import encode_weights, matrices
+from lowering.passes.weights.encode_weights import Encoding, encode_weights, matrices
 from lowering.quantizer.outliers import find_outliers
 from lowering.quantizer.rows import quantize
 from lowering.readers.loading import open_source, source_weights
@@ -75,7 +75,7 @@ def test_a_trained_model_has_no_outliers(smol):
 
 def test_separate_columns_leave_the_cache_in_float16():
     model = model_of(*with_loud_channels("attention", 1000, 0))
-    encode_weights(model, "int4", {"float32", "quantized"}, rotated=True)
+    encode_weights(model, Encoding("int4"), {"float32", "quantized"}, rotated=True)
     assert "blocks.0.attention.key.weight.outliers" in model.graph.initializers
     assert choose_cache_type(model.graph).numpy() == np.float16
 

@@ -66,7 +66,7 @@ class Models:
         assert self.openvino_environment is not None
         folder = self.work / f"{name}-openvino-{precision}"
         if not (folder / "openvino_model.bin").exists():
-            command = [self.openvino_environment / "bin/optimum-cli", "export", "openvino"]
+            command = [str(self.openvino_environment / "bin/optimum-cli"), "export", "openvino"]
             options = [
                 "--task=text-generation-with-past",
                 f"--weight-format={OPENVINO_KINDS[precision]}",
