@@ -32,7 +32,7 @@ def test_each_value_gets_its_nearest_level(bits):
     drawn = normal(5000, seed=bits) * levels[0]
     values = np.concatenate([drawn, levels, levels + 0.49, levels - 0.49, np.float32([1e9, -1e9])])
     gaps = np.abs(np.float64(values)[:, None] - levels)
-    chosen = gaps[range(len(values)), nearest_codes(bits)(values.copy())]
+    chosen = gaps[range(len(values)), nearest_codes(LEVELS[bits])(values.copy())]
     np.testing.assert_allclose(chosen, gaps.min(axis=1), rtol=0, atol=1e-4)
 
 
