@@ -7,6 +7,7 @@ from pathlib import Path
 
 import dry_gpu
 import emulation
+import gpu
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -26,7 +27,7 @@ def _has_cuda():
 
 
 HAS_CUDA = _has_cuda()
-HAS_GPU = HAS_CUDA and not dry_gpu.PRESENT
+HAS_GPU = gpu.found(HAS_CUDA and not dry_gpu.PRESENT)
 
 _session = partial(lowering.Session, threads=1)
 RUNTIMES = {

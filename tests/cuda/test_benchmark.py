@@ -3,14 +3,16 @@
 import emulation
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
-from lowering.tools.benchmarks import gpu
+from lowering.tools.benchmarks import gpu, gpu_peers
 from lowering.tools.benchmarks.launchers import Launchers
 
 
 @pytest.fixture
 def ours(monkeypatch):
-    monkeypatch.setattr(gpu, "seconds", lambda calls: [call() for call in calls] and 1e-6)
+    monkeypatch.setattr(gpu, "capture", lambda calls: [call() for call in calls])
+    monkeypatch.setattr(gpu, "seconds", lambda *rivals: [1e-6] * len(rivals))
     monkeypatch.setattr(gpu, "_SWEPT_BYTES", 0)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     torch.manual_seed(0)
@@ -21,10 +23,16 @@ def ours(monkeypatch):
 def test_pytorch_s_compositions_must_give_our_kernel_s_result(ours, monkeypatch):
     read = 2 * 2 * 8 * (100 + 64) * 128 * 2
     assert gpu.decoding(ours, 2, 100, read / 1e-6, "cpu").endswith("| 1.00x | 100% |")
-    right = gpu.composed
-    monkeypatch.setattr(gpu, "composed", lambda attend, step, slot: right(attend, step, slot - 1))
+    right = gpu_peers.composed
+    monkeypatch.setattr(gpu_peers, "composed", lambda *given: right(*given[:2], given[2] - 1))
     with pytest.raises(AssertionError, match="not close"):
         gpu.decoding(ours, 2, 100, 1, "cpu")
+
+
+def test_a_peer_must_run_the_kernel_that_it_is_named_for(ours, monkeypatch):
+    monkeypatch.setitem(gpu_peers.BACKENDS, "flash", SDPBackend.MATH)
+    with pytest.raises(AssertionError, match="by_heads, flash ran on"):
+        gpu.decoding(ours, 1, 100, 1, "cpu")
 
 
 def test_bandwidth_counts_each_byte_that_is_read_or_written_once(ours):

@@ -3,6 +3,7 @@
 import os
 
 import emulation
+import gpu
 import numpy as np
 import pytest
 import torch
@@ -30,7 +31,7 @@ every_type = pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def kernels(request):
     if request.param == "emulated":
         return Kernels(emulation.library(), "cpu")
-    if not torch.cuda.is_available():
+    if not gpu.found(torch.cuda.is_available()):
         pytest.skip("there is no GPU")
     return Kernels(os.environ.get("LOWERING_CUDA_LIBRARY") or library_path("cuda"), "cuda")
 

@@ -4,12 +4,22 @@ Its caches are exactly as long as what it attends to, so it needs no mask, and i
 slot. Like our kernel it runs on one stream.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch import config as autograd_settings
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.profiler import ProfilerActivity, profile
+
+BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 class Step(NamedTuple):
@@ -51,3 +61,19 @@ def composed(attend: Attend, step: Step, slot: int) -> Tensor:
     dots = (query.float() * step.gate_weight[:, None]).sum(3, keepdim=True)
     gate = torch.sigmoid(dots + step.gate_bias[:, None, None])
     return (gate * everything + (1 - gate) * nearby).to(query.dtype).reshape(step.query.shape)
+
+
+@contextmanager
+def composition(backend: str, compiled: bool) -> Iterator[Callable[[Attend, Step, int], Tensor]]:
+    compiler: Any = torch.compiler
+    compiler.reset()
+    # That cache ignores the backend, so every compiled peer would run the first one's code.
+    with autograd_settings.patch(enable_autograd_cache=False), sdpa_kernel(BACKENDS[backend]):
+        yield torch.compile(composed, dynamic=False) if compiled else composed
+
+
+def backends_run_by(call: Callable[[], Any]) -> set[str]:
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        call()
+    names = " ".join(event.key for event in trace.key_averages())
+    return {backend for backend in BACKENDS if f"_scaled_dot_product_{backend}_" in names}
