@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from lowering.model.decoder import Decoder
 from lowering.ops.catalog import OPS, record_of
+from lowering.ops.cpu.rounded_attention import CACHED_ROUNDED_ATTENTION
 from lowering.ops.standard import type_of
 from lowering.ops.traits import Window
 from lowering.storage.interface import CacheRecord, Interface
@@ -42,4 +43,5 @@ def _cache(number: int, past: ir.Value, context: int) -> CacheRecord:
         heads=int(type_of(past).shape[1]),
         head_width=type_of(past).width,
         ring_window=window if window and window < context else None,
+        rounded=record_of(writer) is CACHED_ROUNDED_ATTENTION,
     )

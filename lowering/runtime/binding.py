@@ -1,6 +1,7 @@
 """Running the graph on caches that it updates where they lie."""
 
 import os
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -25,10 +26,10 @@ class Binding:
     ) -> None:
         self._inference, self._bound, self._process = inference, inference.io_binding(), os.getpid()
         self._bound.bind_output("logits")  # first, as outputs come back in the order of binding
-        for past, present in (pair for cache in caches for pair in cache.names.items()):
-            memory = buffers[past].memory()
-            self._bound.bind_input(past, *memory)
-            self._bound.bind_output(present, *memory)
+        presents = ChainMap(*(cache.names | cache.code_names for cache in caches))
+        for past, buffer in buffers.items():
+            self._bound.bind_input(past, *buffer.memory())
+            self._bound.bind_output(presents[past], *buffer.memory())
 
     @property
     def inherited(self) -> bool:

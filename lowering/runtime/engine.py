@@ -178,6 +178,8 @@ def _check_graph(engine: Engine) -> None:
         shapes = {one.name: one.shape for one in inputs}
         outputs = {one.name: one.shape for one in inference.get_outputs()}
     caches = {name: [one.heads, one.head_width] for one in interface.caches for name in one.names}
+    for one in interface.caches:
+        caches |= {name: [one.heads, one.head_width + 1] for name in one.code_names}
     agreed = {
         "inputs": shapes.keys() == {*interface.inputs, *caches},
         "caches": caches and all(shapes.get(name, [])[1::2] == caches[name] for name in caches),

@@ -46,13 +46,18 @@ class Pool:
         self._inference, self._caches = inference, interface.caches
         types = {declared.name: declared.type for declared in inference.get_inputs()}
         empty: dict[str, HostBuffer] = {}
+        self._unused: dict[str, HostBuffer] = {}
+        """The float16 inputs of the caches that are kept as bytes."""
         self._cycles: dict[str, int] = {}
         for cache in self._caches:
             shape = 0, cache.heads, PAGE_SLOTS, cache.head_width
             ring = cache.ring_window and cache.ring_window + interface.spare_slots
-            for past in cache.names:
-                empty[past] = HostBuffer.zeros(shape, types[past])
-                self._cycles[past] = pages_for(ring or interface.maximum_context)
+            floats = {past: HostBuffer.zeros(shape, types[past]) for past in cache.names}
+            no_codes = HostBuffer(np.zeros((*shape[:3], cache.head_width + 1), np.int8))
+            pools = dict.fromkeys(cache.code_names, no_codes) or floats
+            empty |= pools
+            self._unused |= floats if cache.rounded else {}
+            self._cycles |= dict.fromkeys(pools, pages_for(ring or interface.maximum_context))
         self.cycles = frozenset(self._cycles.values())
         """How many of a sequence's pages each kind of cache goes through before it wraps."""
         page_bytes = sum(map(_page_bytes, empty.values()))
@@ -97,7 +102,7 @@ class Pool:
         if binding is None or binding.inherited or count < max(self._opened):
             count = max(self._opened)
             buffers = {name: HostBuffer(one.pages[:count]) for name, one in self._regions.items()}
-            binding = Binding(self._inference, self._caches, buffers)
+            binding = Binding(self._inference, self._caches, buffers | self._unused)
         yield binding
         self._idle.append((binding, count))
 

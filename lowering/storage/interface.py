@@ -13,12 +13,20 @@ class CacheRecord(BaseModel, frozen=True, extra="forbid"):
     head_width: PositiveInt
     ring_window: PositiveInt | None
     """For a ring, the window that it must hold. Any other cache has a slot for each token."""
+    rounded: bool = False
+    """Whether packed sequences keep it in pools of bytes, which have inputs of their own."""
 
     @property
     def names(self) -> dict[str, str]:
         """The output that goes with each of its inputs."""
         endings = f"{self.number}.key", f"{self.number}.value"
         return {f"past_key_values.{ending}": f"present.{ending}" for ending in endings}
+
+    @property
+    def code_names(self) -> dict[str, str]:
+        """The same for its pools of bytes, whose rows have one more place."""
+        pairs = self.names.items() if self.rounded else ()
+        return {f"{past}_codes": f"{present}_codes" for past, present in pairs}
 
 
 class Interface(BaseModel, frozen=True, extra="forbid"):

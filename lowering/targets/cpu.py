@@ -10,8 +10,10 @@ from lowering.ops.model.linear import EMBEDDING, LINEAR
 from lowering.ops.model.positions import LAST_POSITIONS
 from lowering.passes.caches.add_caches import add_in_place_caches
 from lowering.passes.caches.choose_cache_type import choose_cache_type
+from lowering.passes.caches.choose_rounded_caches import choose_rounded_caches
 from lowering.passes.caches.move_padding import move_padding
 from lowering.passes.caches.pack_sequences import pack_sequences
+from lowering.passes.caches.round_caches import round_caches
 from lowering.passes.caches.trim_positions import trim_positions
 from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
@@ -27,11 +29,13 @@ def _passes(encoding: Encoding) -> list[Pass]:
     return [
         fuse_loop_gate,
         fuse_gated_residual,
+        *([choose_rounded_caches] if encoding.precision in ("int8", "int4") else []),
         partial(encode_weights, encoding=encoding, native=EVERY_TYPE, rotated=True),
         partial(move_padding, to_the_left=True),
         partial(add_in_place_caches, choose_type=choose_cache_type),
         partial(trim_positions, spare_slots=SPARE_SLOTS, padded_on_the_right=False),
         partial(pack_sequences, spare_slots=SPARE_SLOTS),
+        round_caches,
         pack_panels,
         fuse_normed_products,
         fuse_residuals,

@@ -30,6 +30,23 @@ def to_rotated_panels(rows: RotatedRows) -> NDArray[np.uint8]:
     return in_spans([rows.scales, to_lines(rows.codes, rows.layout.bits)], rows.scales.shape[1])
 
 
+def Hadamard(x: Tensor, span: Tensor) -> Tensor:
+    """Mix each run of the largest power of two that divides the span. It keeps their lengths."""
+    run = op.BitwiseAnd(span, op.Neg(span))
+    # An entry of the matrix is negative if its row and column share an odd number of bits.
+    numbers = op.Unsqueeze(op.Range(op.Constant(value_int=0), op.Squeeze(run), 1), [1])
+    digits = op.Cast(op.Mod(numbers / [1, 2, 4, 8, 16, 32, 64, 128], 2), to=TensorProto.FLOAT)
+    signs = op.Pow(-1.0, op.MatMul(digits, op.Transpose(digits)))
+    sums = op.MatMul(op.Reshape(x, op.Concat([-1], run, axis=0)), signs)
+    factor = op.Reciprocal(op.Sqrt(op.Cast(run, to=TensorProto.FLOAT)))
+    return op.Reshape(sums * factor, op.Shape(x), allowzero=1)
+
+
+def _hadamard_sample(random: Generator) -> Case:
+    span = random.choice(SPANS, 1)
+    return Case([activations(random, size(random, 4) * span.item()), span])
+
+
 def FromRotatedPanels(
     panels: Tensor, balance: Tensor, row_count: int, bits: int, span: int
 ) -> Tensor:
@@ -47,15 +64,8 @@ def FromRotatedPanels(
     levels = op.Gather(op.Constant(value_floats=_ALL_LEVELS), places)
     by_span = op.Reshape(levels, op.Concat([0, 32, -1], op.Unsqueeze(span, [0]), axis=0))
     values = by_span * op.Transpose(scales, perm=[0, 2, 1, 3])
-
-    # An entry of the Hadamard matrix is negative if its row and column share an odd number of bits.
-    mixed = op.BitwiseAnd(span, op.Neg(span))
-    numbers = op.Unsqueeze(op.Range(op.Constant(value_int=0), mixed, 1), [1])
-    digits = op.Cast(op.Mod(numbers / [1, 2, 4, 8, 16, 32, 64, 128], 2), to=TensorProto.FLOAT)
-    signs = op.Pow(-1.0, op.MatMul(digits, op.Transpose(digits)))
-    hadamard = signs / op.Sqrt(op.Cast(mixed, to=TensorProto.FLOAT))
-    runs = op.Reshape(values, op.Concat([-1], op.Unsqueeze(mixed, [0]), axis=0))
-    rows = op.Reshape(op.MatMul(runs, hadamard), op.Concat([-1], op.Shape(balance), axis=0))
+    mixed = own.Hadamard(values, op.Unsqueeze(span, [0]))
+    rows = op.Reshape(mixed, op.Concat([-1], op.Shape(balance), axis=0))
     return op.Slice(rows, [0], op.Unsqueeze(row_count, [0])) * balance
 
 
@@ -115,6 +125,15 @@ def _embedding_sample(random: Generator) -> Case:
     return _case(random, rows, ids)
 
 
+HADAMARD = Op(
+    Hadamard,
+    lambda x, span: x,
+    _hadamard_sample,
+    version=1,
+    reach=PER_TOKEN,
+    matrices=(),
+    cost=free,
+)
 FROM_ROTATED_PANELS = Op(
     FromRotatedPanels,
     _from_panels_rule,

@@ -31,7 +31,8 @@ struct Tensor {
 
   float* floats() const { return static_cast<float*>(data); }
   int64_t* integers() const { return static_cast<int64_t*>(data); }
-  Index value_bytes() const { return type == Type::kFloat32 ? 4 : 2; }  // of the float types
+  // For the types that a cache can have.
+  Index value_bytes() const { return type == Type::kInt8 ? 1 : type == Type::kFloat32 ? 4 : 2; }
 };
 
 // Inputs and attributes go by the names in the kernel's signature.

@@ -26,6 +26,7 @@ enum class Type : int {
   kAny = 0,
   kFloat32 = 1,
   kUint8 = 2,
+  kInt8 = 3,
   kInt32 = 6,
   kInt64 = 7,
   kFloat16 = 10,

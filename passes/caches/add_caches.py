@@ -47,7 +47,7 @@ def add_in_place_caches(model: ir.Model, choose_type: Callable[[ir.Graph], ir.Da
 
 def type_of_caches(graph: ir.Graph) -> ir.DataType:
     """Return the element type of the caches that have been added."""
-    return type_of(graph.outputs[-1]).dtype
+    return type_of(graph.outputs[1]).dtype
 
 
 def _caches(graph: ir.Graph) -> Iterator[tuple[int, ir.Node, list[ir.Node]]]:

@@ -31,7 +31,7 @@ def tolerance(name, case, wanted):
             return 1.5e-3 * gain
         if name.startswith("Quantized") and case.attributes["bits"] > 4 and tokens >= 96:
             return 1.5e-3 * gain * wanted.std(axis=(0, 1)).max()
-    if "Attention" in name and cache_of(case).itemsize == 2 and most_queries(name, case) > 17:
+    if "Attention" in name and cache_of(case).itemsize <= 2 and most_queries(name, case) > 17:
         return 1.5e-3
     return 2e-5
 

@@ -1,8 +1,9 @@
 // Attention for a prompt's many queries, with a running softmax.
 //
 // Queries lie along the lanes, in panels, so the softmax needs no sum across a vector and the cache
-// is never transposed. With a 16-bit cache on x86, both products go through 16-bit integers. Values
-// do so only in blocks that lie before a whole panel, so that their steps depend on no later token.
+// is never transposed. On x86, unless the cache is float32, both products go through 16-bit
+// integers. Values do so only in blocks that lie before a whole panel, so that their steps depend
+// on no later token.
 #pragma once
 
 #include "key_blocks.h"
@@ -203,7 +204,7 @@ void attend_block(const Span& s, const KeyBlock<float>& block, const RoundedBloc
 
 template <class T>
 void attend_prompt(const Span& s, float* output) {
-  constexpr bool kRounded = kHasPairProducts && sizeof(T) == 2;
+  constexpr bool kRounded = kHasPairProducts && sizeof(T) <= 2;
   const Index count = divide_up(s.rows(), kPanelWidth), width = round_up(s.head_width, 2 * kLanes);
   QueryPanel* panels = scratch<QueryPanel>(Scratch::kPrepared, count);
   const Index panel_floats = width * kPanelWidth, block_floats = width * kKeyBlock;
@@ -226,11 +227,11 @@ void attend_prompt(const Span& s, float* output) {
   }
 
   for_each_key_block<T>(s, [&](const KeyBlock<T>& stored) {
-    const Index size = stored.count * s.head_width;
-    convert(stored.keys, keys, size), convert(stored.values, values, size);
+    read_rows(stored.keys, stored.count, s.head_width, keys);
+    read_rows(stored.values, stored.count, s.head_width, values);
     const KeyBlock<float> block{keys, values, nullptr, nullptr, stored.column, stored.count};
     if constexpr (kRounded) rounded.fill(block, s.head_width);
-    const Index share = round_up(divide_up(kKeyBlock * s.head_width * sizeof(T), count), 64);
+    const Index share = round_up(divide_up(kKeyBlock * s.cache.row_size * sizeof(T), count), 64);
     for (Index i = 0; i < count; ++i) {
       for (const T* next : {stored.next_keys, stored.next_values}) {
         fetch_far(reinterpret_cast<const char*>(next) + i * share, share);

@@ -32,7 +32,7 @@ LOWERING_APART void score_by_dots(Rows<float> scores, Rows<const float> queries,
   for (Index key = 0; key < kPanelWidth; key += kKeys) {
     const T* rows[kKeys];
     LOWERING_UNROLL for (int i = 0; i < kKeys; ++i) {
-      rows[i] = keys + least(key + i, count - 1) * head_width;
+      rows[i] = keys + least(key + i, count - 1) * row_size<T>(head_width);
       next_keys.fetch_lines(key + i), next_values.fetch_lines(key + i);
     }
     Floats tile[kRows][kKeys] = {};
@@ -99,15 +99,29 @@ template <class T>
 void score_block(const Span& s, const KeyBlock<T>& block, Rows<const float> queries,
                  Rows<float> scores) {
   for (Index key = 0; key < block.count; key += kPanelWidth) {
-    const Index at = key * s.head_width;
+    const Index row_size = s.cache.row_size, at = key * row_size;
     const Index first = most(0, block.column + key - s.first_query) * s.group;  // the rest see none
-    Upcoming keys{block.keys + at + 8 * s.head_width, s.head_width * Index{sizeof(T)}};
+    Upcoming keys{block.keys + at + 8 * row_size, row_size * Index{sizeof(T)}};
     Upcoming values{block.values + at, keys.step};
     for (Index row = first; row < s.rows(); row += kTileRows, keys = values = {}) {
       with_constant<kTileRows>(s.rows() - row, [&]<int kRows>() {
         score_by_dots<kRows>(scores.from(row, key), queries.from(row), block.keys + at,
                              block.count - key, keys, values);
       });
+    }
+  }
+}
+
+// Multiplies each row's scores or weights by the steps of the keys or values that they go with.
+template <class T>
+void apply_steps(const Span& s, const T* codes, Index count, Rows<float> scores) {
+  if constexpr (kHoldsCodes<T>) {
+    float steps[kKeyBlock];
+    read_steps(codes, count, s.head_width, steps);
+    for (Index row = 0; row < s.rows(); ++row) {
+      for (Index i = 0; i < count; i += kLanes) {
+        store(scores[row] + i, load(scores[row] + i) * load(steps + i));
+      }
     }
   }
 }
@@ -137,7 +151,7 @@ void gather_block(const Span& s, const KeyBlock<T>& block, Rows<const float> wei
   const Index head_width = s.head_width, count = block.count;
   for (Index channel = 0; channel < head_width; channel += kPanelWidth) {
     const Rows<float> sums = attended.values.from(0, channel);
-    const Rows<const T> values{block.values + channel, head_width};
+    const Rows<const T> values{block.values + channel, s.cache.row_size};
     const Upcoming next_keys{block.next_keys + count * channel, kPanelWidth * sizeof(T)};
     if (channel + kPanelWidth <= head_width) {
       add_float_product(sums, weights, s.rows(), values, count, next_keys);
@@ -165,7 +179,9 @@ void attend_step(const Span& s, const Attended& attended) {
   }
   for_each_key_block<T>(s, [&](const KeyBlock<T>& block) {
     score_block(s, block, {queries.data, width}, scores);
+    apply_steps(s, block.keys, block.count, scores);
     weigh_block(s, block.column, block.count, scores, attended);
+    apply_steps(s, block.values, block.count, scores);
     gather_block(s, block, {scores.data, kKeyBlock}, attended, panel);
   });
 }

@@ -23,6 +23,7 @@ struct Amounts {
 // How one sequence's work is divided.
 struct Plan {
   Amounts first;
+  const float* query;
   Cache visible;  // what its queries read: its own cache, or a wider copy
   bool widened, step;
   Index tile_tokens, tiles, span_keys, first_span, spans, attended_floats;
@@ -33,13 +34,14 @@ Plan plan_of(const AttentionProblem& p, const Sequence& s, Amounts& total) {
   static constexpr int64_t kOnlyPage = 0;
   Plan plan{};
   plan.first = total;
+  plan.query = s.query;
   // A chunk longer than a ring's spare slots would overwrite keys that its first queries need.
   const Index needed = least(s.columns, s.appended + s.reach - 1);
   plan.widened = s.queries > 0 && needed > s.cache.slots;
   plan.visible = s.cache;
   if (plan.widened) {
-    plan.visible = {nullptr, nullptr, &kOnlyPage, p.heads, needed, p.head_width, needed};
-    total.staged_values += 2 * p.heads * needed * p.head_width;
+    plan.visible = {nullptr, nullptr, &kOnlyPage, p.heads, needed, s.cache.row_size, needed};
+    total.staged_values += 2 * p.heads * needed * s.cache.row_size;
   }
   total.appends += least(s.appended, plan.visible.slots);
   if (s.queries == 0) return plan;
@@ -70,13 +72,13 @@ Index owner_of(Index item, Index Amounts::* kind, const Plan* plans, Index count
 template <class T>
 void widen(const Sequence& s, Cache& wide, T* memory) {
   wide.keys = memory;
-  wide.values = memory + wide.heads * wide.slots * wide.head_width;
+  wide.values = memory + wide.heads * wide.slots * wide.row_size;
   for (Index head = 0; head < wide.heads; ++head) {
     for (Index column = s.columns - wide.slots; column < s.columns - s.appended; ++column) {
       const Index from = offset_of(s.cache, head, column), to = offset_of(wide, head, column);
       for (void* Cache::* half : {&Cache::keys, &Cache::values}) {
         std::memcpy(static_cast<T*>(wide.*half) + to, static_cast<T*>(s.cache.*half) + from,
-                    wide.head_width * sizeof(T));
+                    wide.row_size * sizeof(T));
       }
     }
   }
@@ -84,13 +86,21 @@ void widen(const Sequence& s, Cache& wide, T* memory) {
 
 // Stores one new token's keys and values. The last token's age is 1.
 template <class T>
-void append(const Sequence& s, const Cache& cache, Index age) {
-  const Index width = cache.head_width;
+void append(const Sequence& s, const Cache& cache, Index width, Index age) {
   Index from = (s.appended - age) * cache.heads * width, to = offset_of(cache, 0, s.columns - age);
-  for (Index head = 0; head < cache.heads; ++head, from += width, to += cache.page_slots * width) {
-    convert(s.new_keys + from, static_cast<T*>(cache.keys) + to, width);
-    convert(s.new_values + from, static_cast<T*>(cache.values) + to, width);
+  for (Index head = 0; head < cache.heads; ++head) {
+    write_row(s.new_keys + from, static_cast<T*>(cache.keys) + to, width, true);
+    write_row(s.new_values + from, static_cast<T*>(cache.values) + to, width, false);
+    from += width, to += cache.page_slots * cache.row_size;
   }
+}
+
+// Mixes the queries as the keys are. They wait in the output, as a task reads before it writes.
+void mix_queries(const AttentionProblem& p, const Sequence& s, Plan& plan, const Workers& workers) {
+  for_each_row(workers, s.queries * p.heads * p.group, p.head_width, [&](Index head) {
+    mix_head(s.query + head * p.head_width, s.output + head * p.head_width, p.head_width);
+  });
+  plan.query = s.output;
 }
 
 Span span_of(const AttentionProblem& p, const Sequence& s, const Plan& plan, Index head, Index tile,
@@ -98,7 +108,7 @@ Span span_of(const AttentionProblem& p, const Sequence& s, const Plan& plan, Ind
   const Index token = tile * plan.tile_tokens, tokens = least(plan.tile_tokens, s.queries - token);
   const Index column = s.columns - s.queries + token;
   const Index begin = (plan.first_span + span) * plan.span_keys;
-  return {.query = s.query + (token * p.heads + head) * p.group * p.head_width,
+  return {.query = plan.query + (token * p.heads + head) * p.group * p.head_width,
           .first_query = column,
           .tokens = tokens,
           .group = p.group,
@@ -118,7 +128,7 @@ void run_task(const AttentionProblem& p, const Sequence& s, const Plan& plan, In
   // Later tiles see more keys, so they go first.
   const Index tile = plan.tiles - 1 - task / plan.spans % plan.tiles;
   const Span span = span_of(p, s, plan, task / plan.spans / plan.tiles, tile, task % plan.spans);
-  if (!plan.step) return attend_prompt<T>(span, s.output + (span.query - s.query));
+  if (!plan.step) return attend_prompt<T>(span, s.output + (span.query - plan.query));
   attend_step<T>(span, Attended(parts + task * plan.attended_floats, span.rows(), p.head_width));
 }
 
@@ -132,14 +142,15 @@ void attention_in(const AttentionProblem& p, const Workers& workers) {
   for (Index i = 0; i < p.count; ++i) {
     Plan& plan = plans[i];
     if (plan.widened) widen(p.sequences[i], plan.visible, staged + plan.first.staged_values);
+    if (kHoldsCodes<T>) mix_queries(p, p.sequences[i], plan, workers);
   }
 
   for_each_row(workers, total.appends, 2 * p.heads * p.head_width, [&](Index item) {
     const Index i = owner_of(item, &Amounts::appends, plans, p.count);
     const Sequence& s = p.sequences[i];
     const Index age = item - plans[i].first.appends + 1;
-    if (plans[i].widened) append<T>(s, plans[i].visible, age);
-    if (age <= s.cache.slots) append<T>(s, s.cache, age);
+    if (plans[i].widened) append<T>(s, plans[i].visible, p.head_width, age);
+    if (age <= s.cache.slots) append<T>(s, s.cache, p.head_width, age);
   });
 
   workers.for_each(total.tasks, [&](Index task) {
@@ -157,7 +168,7 @@ void attention_in(const AttentionProblem& p, const Workers& workers) {
     const Index head = item % p.heads;
     const Span s = span_of(p, sequence, plan, head, 0, 0);
     float* memory = parts + plan.first.part_floats + head * plan.spans * plan.attended_floats;
-    float* output = sequence.output + (s.query - sequence.query);
+    float* output = sequence.output + (s.query - plan.query);
     for (Index row = 0; row < s.rows(); ++row) {
       finish_row(memory, plan.spans, s.rows(), p.head_width, row, output + s.place(row));
     }
@@ -165,6 +176,7 @@ void attention_in(const AttentionProblem& p, const Workers& workers) {
 }
 
 void attention(const AttentionProblem& p, const Workers& workers) {
+  if (p.type == Type::kInt8) return attention_in<int8_t>(p, workers);
   if (p.type == Type::kFloat16) return attention_in<Float16>(p, workers);
   attention_in<float>(p, workers);
 }

@@ -1,6 +1,7 @@
 // The part of a cache that one task of attention reads, and the blocks that it goes through it in.
 #pragma once
 
+#include "cache_codes.h"
 #include "float_product.h"
 
 namespace lowering {
@@ -12,7 +13,7 @@ constexpr Index kKeyBlock = 128;
 Index offset_of(const Cache& cache, Index head, Index column) {
   const Index slot = column % cache.slots, page = cache.pages[slot / cache.page_slots];
   return ((page * cache.heads + head) * cache.page_slots + slot % cache.page_slots) *
-         cache.head_width;
+         cache.row_size;
 }
 
 // A run of tokens against a span of one head's keys. Its rows are the tokens times the query heads
@@ -35,7 +36,7 @@ struct Span {
 // Columns that lie together in one page.
 template <class T>
 struct KeyBlock {
-  const T *keys, *values;  // [count, head_width]
+  const T *keys, *values;  // [count, row_size]
   const T *next_keys, *next_values;
   Index column, count;
 };

@@ -79,23 +79,24 @@ void packed_last_positions(const Call& call, const Kernels& kernels, const Worke
   }
 }
 
-template <bool kPaged>
+template <Caches kCaches>
 void attention(const Call& call, const Kernels& kernels, const Workers& workers) {
-  kernels.attention(Sequences::reading(call, kPaged).problem(), workers);
+  kernels.attention(Sequences::reading(call, kCaches).problem(), workers);
 }
 
-template <bool kPaged>
+template <Caches kCaches>
 void cached_attention(const Call& call, const Kernels& kernels, const Workers& workers) {
-  kernels.attention(Sequences::appending(call, kPaged).problem(), workers);
+  kernels.attention(Sequences::appending(call, kCaches).problem(), workers);
 }
 
 Library library_of(const Kernels& kernels) {
   constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64,
-                 any = Type::kAny;
+                 code = Type::kInt8, any = Type::kAny;
   const auto by = [&kernels](void (*run)(const Call&, const Kernels&, const Workers&)) {
     return [&kernels, run](const Call& call) { run(call, kernels, Workers(call)); };
   };
-  const Attribute window = integer_attribute("window"), extra = integer_attribute("extra");
+  const Attribute window = integer_attribute("window"), extra = integer_attribute("extra"),
+                  spare_slots = integer_attribute("spare_slots");
   std::vector<Op> ops = product_ops(kernels);
   // clang-format off
   ops.insert(ops.end(), {
@@ -115,25 +116,37 @@ Library library_of(const Kernels& kernels) {
        {"PackedLastPositions", 1,
         {{"x", real}, {"wanted", integer}, {"tokens_to_follow", integer}, {"sequences", integer}},
         {real, integer}, {extra}}},
-      {by(attention<true>),
+      {by(attention<Caches::kPaged>),
        {"PagedAttention", 1,
         {{"query", real}, {"keys", any}, {"values", any}, {"mask", integer},
          {"sequences", integer}, {"pages", integer}},
         {real}, {window}}},
-      {by(attention<false>),
+      {by(attention<Caches::kPadded>),
        {"Attention", 1, {{"query", real}, {"keys", any}, {"values", any}, {"mask", integer}},
         {real}, {window}}},
+      {by(attention<Caches::kRounded>),
+       {"RoundedAttention", 1,
+        {{"query", real}, {"keys", half}, {"values", half}, {"mask", integer},
+         {"sequences", integer}, {"pages", integer}, {"key_codes", code}, {"value_codes", code}},
+        {real}, {window}}},
+      {by(cached_attention<Caches::kRounded>),
+       {"CachedRoundedAttention", 1,
+        {{"query", real}, {"key", real}, {"value", real}, {"past_keys", half},
+         {"past_values", half}, {"mask", integer}, {"sequences", integer},
+         {"key_sequences", integer}, {"pages", integer}, {"past_key_codes", code},
+         {"past_value_codes", code}},
+        {real, half, half, code, code}, {window, spare_slots}}},
   });
   // onnxruntime cannot infer an output's type from two inputs of any type, so each is listed.
   for (const Type cache : {real, half}) {
     ops.insert(ops.end(), {
-        {by(cached_attention<true>),
+        {by(cached_attention<Caches::kPaged>),
          {"CachedPagedAttention", 1,
           {{"query", real}, {"key", real}, {"value", real}, {"past_keys", cache},
            {"past_values", cache}, {"mask", integer}, {"sequences", integer},
            {"key_sequences", integer}, {"pages", integer}},
-          {real, cache, cache}, {window, integer_attribute("spare_slots")}}},
-        {by(cached_attention<false>),
+          {real, cache, cache}, {window, spare_slots}}},
+        {by(cached_attention<Caches::kPadded>),
          {"CachedAttention", 1,
           {{"query", real}, {"key", real}, {"value", real}, {"past_keys", cache},
            {"past_values", cache}, {"mask", integer}},

@@ -23,6 +23,9 @@ struct QuantizedPanels {
 
 constexpr Index group_depth(Index bits) { return bits == 6 ? 16 : 32; }
 
+// The lengths that the Hadamard transform is compiled for.
+constexpr Index kSpans[] = {256, 192, 128, 64, 32};
+
 // [ceil(rows / kPanelWidth), depth / span, span_bytes], as ops/cpu/rotated_panels.py describes.
 struct RotatedPanels {
   const uint8_t* data;
@@ -85,12 +88,12 @@ struct GatedResidualProblem {
   Index heads, head_width;
 };
 
-// One sequence's pages in a pool, whose keys and values are [pages, heads, page_slots, head_width].
+// One sequence's pages in a pool, whose keys and values are [pages, heads, page_slots, row_size].
 // Its slots run through its pages in order, and column c is in slot c % slots.
 struct Cache {
   void *keys, *values;
   const int64_t* pages;
-  Index heads, page_slots, head_width, slots;
+  Index heads, page_slots, row_size, slots;
 };
 
 struct Sequence {

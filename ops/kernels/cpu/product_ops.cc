@@ -54,8 +54,7 @@ QuantizedPanels quantized_panels(const Call& call, Matrix matrix) {
 RotatedPanels rotated_panels(const Call& call, Matrix matrix) {
   const Tensor panels = call.input(matrix.panels, 3), balance = call.input("balance", 1);
   const Index bits = code_bits(call), span = call.integer("span");
-  call.require(span == 32 || span == 64 || span == 128 || span == 192 || span == 256,
-               "a known span");
+  call.require(std::ranges::count(kSpans, span), "a known span");
   const Index span_bytes = kPanelWidth * (2 + span * bits / 8), depth = panels.shape[1] * span;
   call.require(panels.shape[2] == span_bytes, "spans of the layout's size");
   call.require(balance.shape[0] == depth, "a balance for each column");

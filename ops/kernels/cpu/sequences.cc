@@ -36,25 +36,35 @@ std::span<const SequenceRow> sequence_table(const Call& call, std::string_view n
   return table;
 }
 
-Sequences Sequences::reading(const Call& call, bool paged) {
-  Sequences all(call, call.input("keys", 4), call.input("values", 4), paged);
+Sequences Sequences::reading(const Call& call, Caches caches) {
+  Sequences all(call, call.input("keys", 4), call.input("values", 4), caches);
+  if (caches == Caches::kRounded) {
+    all.use_codes(call.input("key_codes", 4), call.input("value_codes", 4));
+  }
+  all.add_sequences();
   for (const Sequence& s : all.sequences_) {
     call.require(s.columns <= s.cache.slots, "a key for each column");
   }
   return all;
 }
 
-Sequences Sequences::appending(const Call& call, bool paged) {
+Sequences Sequences::appending(const Call& call, Caches caches) {
   Sequences all(call, carried_over(call, 1, "past_keys"), carried_over(call, 2, "past_values"),
-                paged);
+                caches);
+  if (caches == Caches::kRounded) {
+    all.use_codes(carried_over(call, 3, "past_key_codes"),
+                  carried_over(call, 4, "past_value_codes"));
+  }
+  all.add_sequences();
+  const bool packed = !all.table_.empty();
   const Tensor key = call.input("key", 3), value = call.input("value", 3);
-  const Index width = all.keys_.shape[1] * all.keys_.shape[3];
+  const Index width = all.keys_.shape[1] * all.head_width_;
   call.require(
       key.shape == Shape{all.query_.shape[0], key.shape[1], width} && value.shape == key.shape,
       "new keys and values with the cache's heads");
   std::span<const SequenceRow> table;
   Index ring_slots = 0;
-  if (all.packed_) {
+  if (packed) {
     table = sequence_table(call, "key_sequences", key);
     call.require(table.size() == all.sequences_.size(), "keys for each sequence");
     const Index spare = call.integer("spare_slots");
@@ -64,7 +74,7 @@ Sequences Sequences::appending(const Call& call, bool paged) {
   Index offset = 0;
   for (size_t i = 0; i < all.sequences_.size(); ++i) {
     Sequence& s = all.sequences_[i];
-    s.appended = all.packed_ ? table[i].tokens : key.shape[1];
+    s.appended = packed ? table[i].tokens : key.shape[1];
     s.new_keys = key.floats() + offset;
     s.new_values = value.floats() + offset;
     offset += s.appended * width;
@@ -81,25 +91,33 @@ Sequences Sequences::appending(const Call& call, bool paged) {
 
 AttentionProblem Sequences::problem() const {
   return {sequences_.data(), std::ssize(sequences_), keys_.type, keys_.shape[1], group_,
-          keys_.shape[3]};
+          head_width_};
 }
 
-Sequences::Sequences(const Call& call, const Tensor& keys, const Tensor& values, bool paged)
+Sequences::Sequences(const Call& call, const Tensor& keys, const Tensor& values, Caches caches)
     : call_(call),
       query_(call.input("query", 3)),
+      output_(call.output(0, query_.shape)),
       keys_(keys),
       values_(values),
-      output_(call.output(0, query_.shape)),
       window_(call.integer("window")),
-      group_(query_group(call, query_, keys, values)) {
+      group_(query_group(call, query_, keys, values)),
+      head_width_(keys.shape[3]) {
   call.require(keys.type == Type::kFloat32 || keys.type == Type::kFloat16,
                "a float32 or float16 cache");
   call.require(window_ >= 0, "a window that is not negative");
-  std::span<const SequenceRow> table;
-  if (paged) table = sequence_table(call, "sequences", query_);
-  packed_ = !table.empty();
-  packed_ ? add_packed(table) : add_rows();
+  if (caches != Caches::kPadded) table_ = sequence_table(call, "sequences", query_);
 }
+
+void Sequences::use_codes(const Tensor& keys, const Tensor& values) {
+  if (table_.empty()) return;
+  call_.require(std::ranges::count(kSpans, head_width_), "a head width that can be mixed");
+  const Shape pool{keys.shape[0], keys_.shape[1], keys.shape[2], head_width_ + 1};
+  call_.require(keys.shape == pool && values.shape == pool, "codes with a step after each head");
+  keys_ = keys, values_ = values;
+}
+
+void Sequences::add_sequences() { table_.empty() ? add_rows() : add_packed(); }
 
 void Sequences::add_rows() {
   const Tensor mask = call_.input("mask", 2);
@@ -113,12 +131,12 @@ void Sequences::add_rows() {
   }
 }
 
-void Sequences::add_packed(std::span<const SequenceRow> table) {
+void Sequences::add_packed() {
   const Tensor pages = call_.input("pages", 2);
-  call_.require(pages.shape[0] == std::ssize(table), "pages for each sequence");
-  sequences_.reserve(table.size());
+  call_.require(pages.shape[0] == std::ssize(table_), "pages for each sequence");
+  sequences_.reserve(table_.size());
   const int64_t* first = pages.integers();
-  for (const SequenceRow& row : table) {
+  for (const SequenceRow& row : table_) {
     const int64_t *next = first + pages.shape[1], *end = std::find(first, next, -1);
     const auto in_pool = [&](int64_t page) { return 0 <= page && page < keys_.shape[0]; };
     call_.require(std::all_of(first, end, in_pool) && std::count(end, next, -1) == next - end,
@@ -130,20 +148,20 @@ void Sequences::add_packed(std::span<const SequenceRow> table) {
 
 void Sequences::add(Index queries, Index columns, const int64_t* mask, const int64_t* pages,
                     Index count) {
-  const auto [_, heads, page_slots, head_width] = keys_.shape.axes;
+  const auto [_, heads, page_slots, row_size] = keys_.shape.axes;
   const Index offset = queries_so_far_ * query_.shape[2];
   queries_so_far_ += queries;
-  sequences_.push_back({.query = query_.floats() + offset,
-                        .new_keys = nullptr,
-                        .new_values = nullptr,
-                        .cache = {keys_.data, values_.data, pages, heads, page_slots, head_width,
-                                  count * page_slots},
-                        .mask = mask,
-                        .output = output_.floats() + offset,
-                        .queries = queries,
-                        .appended = 0,
-                        .columns = columns,
-                        .reach = window_ ? std::min(window_, columns) : columns});
+  sequences_.push_back(
+      {.query = query_.floats() + offset,
+       .new_keys = nullptr,
+       .new_values = nullptr,
+       .cache = {keys_.data, values_.data, pages, heads, page_slots, row_size, count * page_slots},
+       .mask = mask,
+       .output = output_.floats() + offset,
+       .queries = queries,
+       .appended = 0,
+       .columns = columns,
+       .reach = window_ ? std::min(window_, columns) : columns});
 }
 
 }  // namespace lowering

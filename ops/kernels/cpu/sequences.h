@@ -17,26 +17,32 @@ constexpr Index kSequenceFields = sizeof(SequenceRow) / sizeof(Index);
 std::span<const SequenceRow> sequence_table(const Call& call, std::string_view name,
                                             const Tensor& x);
 
-// The checks between an attention node and its kernel. A paged op also has the tables.
+// What an attention op takes: a padded batch, also the tables, or also pools of codes.
+enum class Caches { kPadded, kPaged, kRounded };
+
+// The checks between an attention node and its kernel.
 class Sequences {
  public:
-  static Sequences reading(const Call& call, bool paged);
-  static Sequences appending(const Call& call, bool paged);
+  static Sequences reading(const Call& call, Caches caches);
+  static Sequences appending(const Call& call, Caches caches);
 
   AttentionProblem problem() const;
 
  private:
-  Sequences(const Call& call, const Tensor& keys, const Tensor& values, bool paged);
+  Sequences(const Call& call, const Tensor& keys, const Tensor& values, Caches caches);
+  void use_codes(const Tensor& keys, const Tensor& values);
+  void add_sequences();
   void add_rows();
-  void add_packed(std::span<const SequenceRow> table);
+  void add_packed();
   void add(Index queries, Index columns, const int64_t* mask, const int64_t* pages, Index count);
 
   const Call& call_;
-  const Tensor query_, keys_, values_, output_;
-  const Index window_;
-  Index group_ = 0, queries_so_far_ = 0;
-  bool packed_ = false;
-  std::vector<int64_t> row_pages_;  // in a padded batch, each row's cache is one page
+  const Tensor query_, output_;
+  Tensor keys_, values_;
+  const Index window_, group_, head_width_;
+  Index queries_so_far_ = 0;
+  std::span<const SequenceRow> table_;  // empty for a padded batch
+  std::vector<int64_t> row_pages_;      // in a padded batch, each row's cache is one page
   std::vector<Sequence> sequences_;
 };
 

@@ -71,7 +71,10 @@ Status* KernelContext_GetInput(const KernelContext*, size_t index, const Value**
 Status* KernelContext_GetOutput(KernelContext*, size_t index, const int64_t* sizes, size_t rank,
                                 Value** value) {
   const Type type = chosen->GetOutputType(chosen, index);
-  size_t bytes = type == Type::kFloat16 ? 2 : type == Type::kInt64 ? 8 : 4;
+  size_t bytes = type == Type::kInt8      ? 1
+                 : type == Type::kFloat16 ? 2
+                 : type == Type::kInt64   ? 8
+                                          : 4;
   for (size_t axis = 0; axis < rank; ++axis) bytes *= sizes[axis];
   // All ones is NaN, so an element that is never written shows.
   outputs.push_back({type, {sizes, sizes + rank}, std::vector<char>(bytes, '\xff')});
