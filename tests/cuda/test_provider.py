@@ -154,9 +154,9 @@ def test_a_cache_grows_and_drops_rows_on_the_device_and_is_freed():
 
     gc.collect()
     journal()
-    old = DeviceBuffer.zeros((3, 2, 0, 8), "tensor(bfloat16)").grown(5)
+    old = DeviceBuffer.zeros((3, 2, 0, 8), "tensor(bfloat16)").resized(5)
     values = seen(old)[...] = np.random.default_rng(0).integers(1, 999, old.shape)
-    new = old.grown(9).rows([2, 0])
+    new = old.resized(9).rows([2, 0])
     np.testing.assert_array_equal(
         seen(new), np.pad(values, [(0, 0), (0, 0), (0, 4), (0, 0)])[[2, 0]]
     )
