@@ -7,7 +7,6 @@ import uuid
 from datetime import datetime
 
 import numpy as np
-import onnxruntime_genai as genai
 import pytest
 from models import DENSE
 
@@ -51,6 +50,8 @@ def test_the_publisher_s_penalty_applies_when_greedy_as_in_transformers_and_gena
 
 
 def in_genai(folder, prompt, length, **search):
+    import onnxruntime_genai as genai  # a GPU's tests are collected from this folder without it
+
     model = genai.Model(str(folder))
     parameters = genai.GeneratorParams(model)
     parameters.set_search_options(max_length=length, **search)

@@ -1,10 +1,11 @@
 """How far each precision is from float32 transformers, beside llama.cpp on the same tokens."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Annotated, Any
 from unittest import mock
 
 import numpy as np
@@ -104,14 +105,14 @@ If one oven stands out, its cable is probably loose.<|im_end|>
 Logits = NDArray[np.float32]
 _Row = tuple[str, str, int, list[Logits]]
 """The engine, its path, the bytes of its weights, and each text's logits."""
-_EXPORTS: tuple[tuple[TargetName, Precision], ...] = (
-    ("cpu", "keep"),
-    ("cpu", "int8"),
-    ("cpu", "int4"),
-    ("ort", "int8"),
-    ("ort", "int4"),
-)
-_PEERS = ("BF16", "Q8_0", "Q4_0")
+_EXPORTS: dict[str, tuple[TargetName, Precision, bool]] = {
+    "keep": ("cpu", "keep", False),
+    "int8": ("cpu", "int8", False),
+    "int4": ("cpu", "int4", False),
+    "int4-calibrated": ("cpu", "int4", True),
+    "ort-int8": ("ort", "int8", False),
+    "ort-int4": ("ort", "int4", False),
+}
 
 
 def mean_kl(reference: NDArray[Any], logits: NDArray[Any]) -> float:
@@ -150,29 +151,33 @@ def _in_steps(session: lowering.Session, ids: list[int]) -> Logits:
 
 
 def _ours(
-    checkpoint: Path, prompts: list[list[int]], scratch: Path, threads: int | None
+    checkpoint: Path, names: list[str], prompts: list[list[int]], scratch: Path, threads: int | None
 ) -> Iterator[_Row]:
-    for target, precision in _EXPORTS:
-        folder = lowering.export(checkpoint, scratch / f"{target}-{precision}", target, precision)
+    for name in names:
+        target, precision, calibrate = _EXPORTS[name]
+        folder = lowering.export(checkpoint, scratch / name, target, precision, calibrate=calibrate)
         size = (folder / WEIGHTS_FILE).stat().st_size
         for path, logits in path_logits(folder, prompts, threads):
-            yield f"lowering, `{target}`, `{precision}`", path, size, logits
+            yield f"lowering, {name}", path, size, logits
+
+
+def _gguf_files(checkpoint: Path, scratch: Path) -> Iterator[Path]:
+    from lowering.tools.benchmarks.gguf_files import quantize_gguf, write_gguf
+
+    write_gguf(checkpoint, widest := scratch / "BF16.gguf")
+    yield widest
+    for kind in ("Q8_0", "Q4_0"):
+        quantize_gguf(widest, file := scratch / f"{kind}.gguf", kind)
+        yield file
 
 
 def _llama_cpp(
-    checkpoint: Path, prompts: list[list[int]], scratch: Path, threads: int | None
+    files: Iterable[Path], prompts: list[list[int]], threads: int | None
 ) -> Iterator[_Row]:
-    import llama_cpp
-
-    from lowering.tools.benchmarks.gguf_files import quantize_gguf, write_gguf
-
-    widest = scratch / f"{_PEERS[0]}.gguf"
-    write_gguf(checkpoint, widest)
     longest = max(map(len, prompts))
-    for kind in _PEERS:
-        file = scratch / f"{kind}.gguf"
-        if file != widest:
-            quantize_gguf(widest, file, kind)
+    for file in files:
+        import llama_cpp
+
         model = llama_cpp.Llama(
             str(file),
             n_ctx=longest,
@@ -187,17 +192,23 @@ def _llama_cpp(
             model.eval(ids)
             logits.append(model.scores[: len(ids)].copy())
         model.close()
-        yield f"llama.cpp, {kind}", "prompt", file.stat().st_size, logits
+        yield f"llama.cpp, {file.stem}", "prompt", file.stat().st_size, logits
 
 
 def main(
     source: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
     threads: int | None = None,
     llama_cpp: bool = True,
+    export: Annotated[
+        list[str] | None, typer.Option(help=f"Of {', '.join(_EXPORTS)}. By default, all.")
+    ] = None,
+    gguf: Annotated[list[Path] | None, typer.Option(help="One more file for llama.cpp.")] = None,
 ) -> None:
     """Print a table for SOURCE, a Hugging Face folder or hub id, with a row for each path."""
     from huggingface_hub import snapshot_download
 
+    if unknown := set(export or ()) - set(_EXPORTS):
+        raise typer.BadParameter(f"there is no export {', '.join(sorted(unknown))}")
     checkpoint = Path(source)
     if not checkpoint.is_dir():
         checkpoint = Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors"]))
@@ -206,12 +217,13 @@ def main(
     text_count, chat_count = map(len, prompts)
     print(f"| Engine | Path | MB | KL, text ({text_count} tokens) | KL, chat ({chat_count}) |")
     print("|---|---|---|---|---|")
-    for engine in (_ours, _llama_cpp) if llama_cpp else (_ours,):
-        with TemporaryDirectory() as scratch:
-            for name, path, size, results in engine(checkpoint, prompts, Path(scratch), threads):
-                pairs = zip(references, results, strict=True)
-                cells = [f"{mean_kl(expected, logits):.2e}" for (_, expected), logits in pairs]
-                print(f"| {name} | {path} | {size / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
+    with TemporaryDirectory() as scratch:
+        ours = _ours(checkpoint, export or [*_EXPORTS], prompts, Path(scratch), threads)
+        files = chain(_gguf_files(checkpoint, Path(scratch)) if llama_cpp else (), gguf or ())
+        for name, path, size, results in chain(ours, _llama_cpp(files, prompts, threads)):
+            pairs = zip(references, results, strict=True)
+            cells = [f"{mean_kl(expected, logits):.2e}" for (_, expected), logits in pairs]
+            print(f"| {name} | {path} | {size / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

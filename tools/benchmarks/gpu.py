@@ -5,7 +5,8 @@ Usage: python -m lowering.tools.benchmarks.gpu LIBRARY
 
 import itertools
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -48,10 +49,13 @@ def random_step(batch: int, context: int, device: str, queries: int = 1) -> Step
 
 
 def copy_bandwidth(device: str, size: int = 1 << 30) -> float:
-    """Bytes read and written in a second."""
-    source = torch.randint(256, [size], dtype=torch.uint8, device=device)
-    (time,) = seconds(capture([partial(torch.empty_like(source).copy_, source)] * 4))
-    return 2 * size / time
+    """Give the bytes read and written in a second, by the copy engine or else by a kernel."""
+    source, copy = torch.randn(2, size // 4, device=device)
+    ways: list[Callable[[], Tensor]] = [
+        partial(copy.copy_, source),
+        partial(torch.neg, source, out=copy),
+    ]
+    return 2 * size / min(seconds(*(capture([way] * 4) for way in ways)))
 
 
 def decoding(ours: Launchers, batch: int, context: int, bandwidth: float, device: str) -> str:
@@ -114,6 +118,7 @@ def _table(*headings: str) -> None:
 
 
 def main(library: str) -> None:
+    warnings.simplefilter("ignore", UserWarning)  # PyTorch's reasons for each backend it leaves out
     ours, bandwidth = Launchers(Path(library)), copy_bandwidth("cuda")
     print(f"{torch.cuda.get_device_name()} copies {bandwidth / 1e12:.2f} TB/s, read and written.")
     _table("Type", "LoopGate, of the copy", "GatedResidual, of the copy")

@@ -13,6 +13,7 @@ from lowering.ops.catalog import record_of
 from lowering.ops.model.attention import ATTENTION
 from lowering.ops.standard import attributes_of, type_of
 from lowering.ops.traits import total
+from lowering.storage.manifest import WEIGHTS_FILE, read_manifest
 from lowering.tools.measuring.timing import Rates
 
 _FLOAT16_BYTES = 2
@@ -48,11 +49,10 @@ def prompt_limit(spec: BaseSpec, tokens: int, precision: str, rates: Rates) -> f
     return tokens / seconds
 
 
-def cache_bytes(spec: BaseSpec, tokens: int) -> int:
-    caches = spec.decoder().caches()
-    return _FLOAT16_BYTES * sum(min(c.window or tokens, tokens) * c.slot_values for c in caches)
-
-
-def decode_limit(spec: BaseSpec, tokens: int, weight_bytes: int, rates: Rates) -> float:
-    """Give the steps a second of a model with one loop and a tied head, which reads all of both."""
-    return rates["read"] / (weight_bytes + cache_bytes(spec, tokens))
+def step_bytes(folder: Path, tokens: int) -> int:
+    """Give an export's weights and caches. With one loop and a tied head, a step reads them all."""
+    size = (folder / WEIGHTS_FILE).stat().st_size
+    for cache in read_manifest(folder).interface.caches:
+        head = cache.head_width + 1 if cache.rounded else cache.head_width * _FLOAT16_BYTES
+        size += 2 * cache.heads * head * min(cache.ring_window or tokens, tokens)
+    return size

@@ -8,7 +8,7 @@ from typing import Any
 
 from lowering.choices import Precision
 from lowering.readers.loading import stored_spec
-from lowering.storage.manifest import WEIGHTS_FILE, read_manifest
+from lowering.storage.manifest import read_manifest
 from lowering.tools.benchmarks import limits
 from lowering.tools.benchmarks.engines import STEPS, THREADS, Run
 from lowering.tools.benchmarks.models import (
@@ -95,7 +95,7 @@ def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
     for precision in PRECISIONS:
         runs = _contenders(models, LARGE, precision)
         ours = runs["lowering"].path
-        spec, weights = stored_spec(ours, read_manifest(ours)), (ours / WEIGHTS_FILE).stat().st_size
+        spec = stored_spec(ours, read_manifest(ours))
         for prompt in PROMPTS:
             before = limits.measure_rates(models.work, THREADS)
             results = interleaved(_changed(runs, prompt=prompt), rounds)
@@ -104,8 +104,8 @@ def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
             runs = {name: runs[name] for name in runs if name in _still_in_the_race(results)}
             results["lowering"] |= {
                 "prompt_limit": limits.prompt_limit(spec, prompt, precision, rates),
-                "decode_limit": limits.decode_limit(spec, prompt + STEPS // 2, weights, rates),
-                "weights_and_cache": weights + limits.cache_bytes(spec, prompt + STEPS),
+                "decode_limit": rates["read"] / limits.step_bytes(ours, prompt + STEPS // 2),
+                "weights_and_cache": limits.step_bytes(ours, prompt + STEPS),
             }
             table.append(
                 {"precision": precision, "prompt": prompt, "rates": rates, "engines": results}

@@ -70,7 +70,7 @@ def rotated(kind, bits, span, calibrated):
     scales = span_scales(values, RotatedLayout(bits, span), "").astype("f").repeat(span, axis=1)
 
     def nearest(given, column):
-        codes = nearest_codes(bits)(given * inverse(scales[:, column]))
+        codes = nearest_codes(LEVELS[bits])(given * inverse(scales[:, column]))
         return np.float32(LEVELS[bits])[codes] * scales[:, column]
 
     if not calibrated:
