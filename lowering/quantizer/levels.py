@@ -15,6 +15,8 @@ from lowering.weights.rotated import LEVELS, Bits, RotatedLayout, RotatedRows, r
 _STEP_ELEMENTS = 1 << 16  # the arrays stay in cache, and Python's overhead is small
 # Where a span's peak is put, in multiples of the lowest level. These suit normal values best.
 _REACH: dict[Bits, float] = {4: 1.07, 5: 1.01, 6: 1.01, 8: 1}
+# A short span's error varies with its scale. At 64, the best of these takes 7% off it at 8 bits.
+_STRETCHES, _LONGEST_SEARCHED_SPAN = (1, 1.008, 1.016), 64
 
 
 def round_rotated(weight: Weight, layout: RotatedLayout, balance: Weight, name: str) -> Weight:
@@ -43,9 +45,21 @@ def span_scales(values: Floats, layout: RotatedLayout, name: str) -> NDArray[Any
     spans = values.reshape(len(values), -1, layout.span)
     peaks = np.take_along_axis(spans, np.abs(spans).argmax(axis=2, keepdims=True), axis=2)[..., 0]
     scales = (peaks / (LEVELS[layout.bits][0] * _REACH[layout.bits])).astype(BFLOAT16)
+    if layout.span <= _LONGEST_SEARCHED_SPAN and all_finite(scales):
+        tried = np.multiply.outer(_STRETCHES, scales.astype(FLOAT32)).astype(BFLOAT16)
+        errors = [_error(spans, one.astype(FLOAT32), LEVELS[layout.bits]) for one in tried]
+        scales = np.choose(np.argmin(errors, axis=0), tried)
     if not all_finite(scales):
         raise LoweringError(f"weight {name} has values too large to quantize; use 'keep'")
     return scales
+
+
+def _error(spans: Floats, scales: Floats, levels: tuple[int, ...]) -> Floats:
+    """Give the length of each span's rounding error."""
+    steps = spans * inverse(scales)[..., None]
+    steps -= np.array(levels, FLOAT32).take(nearest_codes(levels)(steps.copy()))
+    error: Floats = np.linalg.norm(steps, axis=2) * np.abs(scales)
+    return error
 
 
 @cache
