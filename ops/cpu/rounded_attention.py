@@ -169,7 +169,7 @@ def _rounded_sample(random: Generator, paged: Op) -> Case:
             return array
         # Sums of such values are exact, so a kernel's order of mixing cannot move a code.
         values = normal(random, *array.shape[:-1], array.shape[-1] // drawn_width * width)
-        values = np.round(values * 256) / 256
+        values[:] = np.round(values * 256) / 256
         return values if array.ndim == 3 else values[: 0 if packed else None].astype(np.float16)
 
     codes = random.integers(-127, 128, (2, *shape, width + 1), np.int8)

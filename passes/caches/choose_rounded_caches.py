@@ -57,4 +57,5 @@ def choose_rounded_caches(model: ir.Model) -> None:
 def _row_sizes(matrix: ir.Value | None, norm_scale: ir.Value | None) -> Floats:
     energies = np.square(weight_of(norm_scale).whole(), dtype=FLOAT32)
     pieces = weight_of(matrix).widened().pieces()
-    return np.sqrt(np.concatenate([np.einsum("rc,rc,c->r", one, one, energies) for one in pieces]))
+    rows: Floats = np.concatenate([np.einsum("rc,rc,c->r", one, one, energies) for one in pieces])
+    return np.sqrt(rows)
