@@ -71,7 +71,7 @@ def test_the_files_that_extend_the_compiler_work_where_the_docs_put_them(tmp_pat
     tests = [name for name in files if name.startswith("tests/")]
     generic = "tests/ops/test_traits.py", "tests/training/test_gradient_rules.py"
     chosen = "arcee or scale_before or SquaredRelu"
-    command = [sys.executable, "-m", "pytest", "-vn0", *tests, *generic, "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-v", "-n0", *tests, *generic, "-k", chosen]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout
     assert all(f"{name}::" in ran.stdout for name in (*tests, *generic))
