@@ -28,7 +28,8 @@ LOWERING_INLINE Ints read_levels(const uint8_t* lines, int quad) {
   if constexpr (kBits > 5) return read_quad<kBits>(lines, quad);
   const Ints low = read_quad<4>(lines, quad);
   if constexpr (kBits == 4) return look_up(kLevelsOf4Bits, low);
-  const Bytes high = read<Bytes>(lines + 4 * kLineBytes) & static_cast<int8_t>(1 << quad);
+  const int8_t bit = 1 << quad;
+  const Bytes high = read<Bytes>(lines + 4 * kLineBytes) & bit;
   return (Ints)(high == 0 ? (Bytes)look_up(kLevelsOf5Bits, low)
                           : (Bytes)look_up(kLevelsOf5Bits + 16, low));
 }
