@@ -1,6 +1,7 @@
 """Running kernels in tests/ops/native/host.cc, whose command line is in LOWERING_KERNEL_HOST."""
 
 import io
+import math
 import os
 import shlex
 import subprocess
@@ -9,6 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 COMMAND = shlex.split(os.environ.get("LOWERING_KERNEL_HOST", ""))
+
+
+def trials(count):
+    """How many of a test's random cases to run. Sanitizers and qemu are many times slower."""
+    return math.ceil(count / 6) if COMMAND else count
 
 
 def instruction_sets():

@@ -5,6 +5,7 @@ import inspect
 
 import numpy as np
 import pytest
+from kernel_host import trials
 from one_op import damaged, output_types, run_op, types_of
 
 from lowering.ops.catalog import OPS
@@ -12,7 +13,7 @@ from lowering.ops.library import instruction_sets
 from lowering.ops.record import Case
 
 WITH_KERNELS = [name for name, op in OPS.items() if "cpu" in op.kernels]
-SEEDS = range(40)
+SEEDS = range(trials(40))
 
 
 @functools.cache

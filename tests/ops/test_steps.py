@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from kernel_host import trials
 from one_op import run_op
 
 from lowering.ops.cache.in_place import CACHED_ATTENTION
@@ -23,7 +24,7 @@ TOKEN_WISE = [
 
 @pytest.mark.parametrize("name", TOKEN_WISE)
 def test_a_token_does_not_depend_on_how_many_others_share_its_step(name):
-    for seed in range(8):
+    for seed in range(trials(8)):
         random = np.random.default_rng(seed)
         case, count = OPS[name].sample(random), random.integers(2, 18)
         inputs = [
@@ -40,7 +41,7 @@ def test_a_token_does_not_depend_on_how_many_others_share_its_step(name):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_attention_gives_the_bits_of_single_steps_at_any_head_width(dtype):
     random = np.random.default_rng(0)
-    for width in [10, 20, 64, 100, *random.integers(1, 140, 16)]:
+    for width in [10, 20, 64, 100, *random.integers(1, 140, trials(16))]:
         heads, group, count = random.integers(1, 3), random.integers(1, 8), random.integers(2, 18)
         past, window = random.integers(300), int(random.choice([0, 0, 5, 140]))
         query = normal(random, 1, count, heads * group * width)

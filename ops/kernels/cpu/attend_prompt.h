@@ -174,8 +174,8 @@ void write_rows(const QueryPanel& panel, const Span& s, Index first, float* outp
 }
 
 // `rounded` is null if the block goes through floats alone.
-void attend_block(const Span& s, const KeyBlock<float>& block, const RoundedBlock* rounded,
-                  QueryPanel& panel, float* scores) {
+void attend_block(const Span& s, const KeyBlock<float>& block,
+                  [[maybe_unused]] const RoundedBlock* rounded, QueryPanel& panel, float* scores) {
   const Index width = s.head_width, last = panel.own[kPanelWidth - 1];
   const Index count = least(block.count, last + 1 - block.column);
   if (count <= 0 || block.column + count <= panel.own[0] + 1 - s.reach) return;

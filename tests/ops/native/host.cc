@@ -34,7 +34,8 @@ namespace {
 std::vector<const CustomOp*> ops;
 const CustomOp* chosen;
 std::map<std::string, std::string> attributes;
-std::deque<Value> inputs, outputs;
+std::deque<Value> inputs;
+std::map<size_t, Value> outputs;
 
 template <class Place, class Result>
 Status* give(Place* place, Result result) {
@@ -77,8 +78,8 @@ Status* KernelContext_GetOutput(KernelContext*, size_t index, const int64_t* siz
                                           : 4;
   for (size_t axis = 0; axis < rank; ++axis) bytes *= sizes[axis];
   // All ones is NaN, so an element that is never written shows.
-  outputs.push_back({type, {sizes, sizes + rank}, std::vector<char>(bytes, '\xff')});
-  return give(value, &outputs.back());
+  outputs[index] = {type, {sizes, sizes + rank}, std::vector<char>(bytes, '\xff')};
+  return give(value, &outputs[index]);
 }
 void ReleaseStatus(Status* status) { delete status; }
 Status* KernelContext_ParallelFor(const KernelContext*, void (*task)(void*, size_t), size_t count,
@@ -148,7 +149,7 @@ int main(int count, char** words) {
   check(chosen->KernelComputeV2(node, nullptr));
   chosen->KernelDestroy(node);
 
-  for (const Value& value : outputs) {
+  for (const auto& [index, value] : outputs) {
     write_number(static_cast<int64_t>(value.type));
     write_number(value.shape.size());
     for (int64_t size : value.shape) write_number(size);
