@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -8,6 +9,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import lowering
 from lowering.model.spec import BaseSpec
 from lowering.runtime.binding import Binding
+
+
+def pytest_configure():
+    """Workers inherit this. They fill the cores, so NumPy's and torch's threads would only spin."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ def one_op_session(op, case, kernels, output_dtypes=None, kernel_options=None):
         (kernel_options or lowering.session_options()) if kernels else onnxruntime.SessionOptions()
     )
     options.intra_op_num_threads = 2
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 4
     serialized = ir.to_proto(model).SerializeToString()
     return onnxruntime.InferenceSession(serialized, options, enable_fallback=False)

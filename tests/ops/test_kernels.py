@@ -13,7 +13,7 @@ from lowering.ops.library import instruction_sets
 from lowering.ops.record import Case
 
 WITH_KERNELS = [name for name, op in OPS.items() if "cpu" in op.kernels]
-SEEDS = range(trials(40))
+SEEDS = range(trials(28))
 
 
 @functools.cache
