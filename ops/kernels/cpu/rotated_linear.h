@@ -6,13 +6,12 @@
 
 #include "quantized_layout.h"
 #include "rotation.h"
+#include "word_product.h"
 
 namespace lowering {
 namespace {
 
 using RotatedProblem = LinearProblem<RotatedPanels>;
-
-constexpr Index kScaleBytes = kPanelWidth * sizeof(BFloat16);
 
 // The levels of lowering/weights/layouts.py, each plus 32.
 constexpr uint8_t kLevelsOf4Bits[] = {0, 8, 13, 17, 21, 24, 27, 30, 33, 36, 39, 42, 45, 49, 54, 61};
@@ -40,9 +39,9 @@ const uint8_t* span_at(const RotatedPanels& weight, Index panel, Index span) {
 
 // sums[kRows, kPanelWidth] += rows x one span, whose levels take kStoredBits. It calls fetch() once
 // for each run.
-template <int kRows, int kStoredBits, int kLevelBits, class Fetch>
-LOWERING_INLINE void add_span_product(float* sums, const RotatedRow* rows, const uint8_t* span,
-                                      Index runs, Fetch&& fetch) {
+template <int kRows, int kStoredBits, int kLevelBits, class Row, class Fetch>
+LOWERING_INLINE void add_span_product(float* sums, const Row* rows, const uint8_t* span, Index runs,
+                                      Fetch&& fetch) {
   constexpr int kVectors = kRows == 1 ? kPanelVectors : kByteVectors;
   constexpr int kZero = (1 << (kLevelBits - 1)) - ByteDots<kLevelBits>::kShift;
   LOWERING_NO_UNROLL for (Index lane = 0; lane < kPanelWidth; lane += kVectors * kLanes) {
@@ -58,15 +57,8 @@ LOWERING_INLINE void add_span_product(float* sums, const RotatedRow* rows, const
       }
       lines = opaque(lines + kStoredBits * kLineBytes), values = opaque(values + kRunDepth);
     }
-    LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Index at = lane + v * kLanes;
-      const Floats scales = load(reinterpret_cast<const BFloat16*>(span) + at);
-      LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats whole = to_floats(tile.at(r, v) - kZero * rows[r].total);
-        float* sum = sums + r * kPanelWidth + at;
-        store(sum, load(sum) + whole * (scales * rows[r].step));
-      }
-    }
+    add_scaled<kRows, kVectors, kZero>(
+        sums, rows, span, lane, [&](int r, int v) LOWERING_INLINED { return tile.at(r, v); });
   }
 }
 
@@ -97,11 +89,12 @@ LOWERING_APART void add_unpacked(float* sums, const RotatedRow* rows, const Unpa
   add_span_product<kRows, 8, kLevelBits>(sums, rows, span.bytes, runs, [] {});
 }
 
-template <int kBits>
-struct RotatedProduct : RotatedInput {
-  static constexpr Index kRows = kByteRows, kChunkBlocks = 8;
-  using Prepared = UnpackedSpan;
-  using RotatedInput::RotatedInput;
+template <int kBits, bool kInWords = kBits == 8 && ByteDots<kBits>::kSlowerThanPairs,
+          class Row = std::conditional_t<kInWords, WordRow, RotatedRow>>
+struct RotatedProduct : RotatedInput<Row> {
+  static constexpr Index kRows = kByteRows, kChunkBlocks = kInWords ? 4 : 8;
+  using Prepared = std::conditional_t<kInWords, WordSpan, UnpackedSpan>;
+  using RotatedInput<Row>::RotatedInput, RotatedInput<Row>::tiling, RotatedInput<Row>::rows;
 
   Index runs() const { return tiling.block_depth / kRunDepth; }
   const char* stored(const RotatedPanels& weight, Index panel, Index span) const {
@@ -112,7 +105,7 @@ struct RotatedProduct : RotatedInput {
   }
   LOWERING_INLINE void add(const Prepared& prepared, Index span, Index token, Index tokens,
                            float* sums) const {
-    const RotatedRow* tile = rows + tiling.place(token, span);
+    const Row* tile = rows + tiling.place(token, span);
     with_constant<kRows>(tokens, [&]<int kHeight>() LOWERING_INLINED {
       add_unpacked<kHeight, level_bits(kBits)>(sums, tile, prepared, runs());
     });
@@ -135,7 +128,7 @@ LOWERING_APART void add_streams(const RotatedProduct<kBits>& product, const Rota
         add_span_product<kRows, kBits, level_bits(kBits)>(sums, product.rows + index * kByteRows,
                                                           span + stream * stride, runs, fetch);
       } else {
-        UnpackedSpan unpacked;
+        typename RotatedProduct<kBits>::Prepared unpacked;
         unpack<kBits>(span + stream * stride, runs, unpacked, fetch);
         for (Index token = 0; token < tokens; token += kByteRows) {
           product.add(unpacked, index, token, tokens - token, sums + token * kPanelWidth);

@@ -9,11 +9,31 @@
 namespace lowering {
 namespace {
 
+constexpr Index kScaleBytes = kPanelWidth * sizeof(BFloat16);
+
 struct RotatedRow {
   int8_t values[kBlockDepth];
   float step;
   int32_t total;  // of the values
+
+  void complete(Index) {}  // a kind of row that holds more works it out here
 };
+
+// Adds a tile's integer sums to sums[kRows, kPanelWidth], from `lane` on. `whole(row, vector)`
+// gives them for levels in which kZero stands for zero.
+template <int kRows, int kVectors, int kZero, class Row, class Whole>
+LOWERING_INLINE void add_scaled(float* sums, const Row* rows, const uint8_t* span_scales,
+                                Index lane, Whole whole) {
+  LOWERING_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const Index at = lane + v * kLanes;
+    const Floats scales = load(reinterpret_cast<const BFloat16*>(span_scales) + at);
+    LOWERING_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Floats centered = to_floats(whole(r, v) - kZero * rows[r].total);
+      float* sum = sums + r * kPanelWidth + at;
+      store(sum, load(sum) + centered * (scales * rows[r].step));
+    }
+  }
+}
 
 // `top` is the peak of x, and `factor` multiplies its values.
 template <int kSpan>
@@ -30,13 +50,14 @@ LOWERING_INLINE void round_span(const float* x, float top, float factor, Rotated
   row.total = whole >= -127 * kSpan && whole <= 127 * kSpan ? whole : 0;  // NaN rounds to anything
 }
 
+template <class Row>
 struct RotatedInput {
   Tiling<kByteRows> tiling;
-  RotatedRow* rows;
+  Row* rows;
 
   RotatedInput(const LinearProblem<RotatedPanels>& p, const Workers& workers)
       : tiling{p.tokens, p.depth, p.weights[0].span},
-        rows(scratch<RotatedRow>(Scratch::kShared, tiling.size())) {
+        rows(scratch<Row>(Scratch::kShared, tiling.size())) {
     with_span(tiling.block_depth, [&]<int kSpan>() {
       for_each_row(workers, p.tokens, p.depth, [&](Index token) { round<kSpan>(p, token); });
     });
@@ -65,8 +86,9 @@ struct RotatedInput {
     }
     factor *= kept_length<kSpan>();
     for (Index span = 0; span < tiling.blocks; ++span) {
-      round_span<kSpan>(rotated + span * kSpan, tops[span], factor,
-                        rows[tiling.place(token, span)]);
+      Row& row = rows[tiling.place(token, span)];
+      round_span<kSpan>(rotated + span * kSpan, tops[span], factor, row);
+      row.complete(kSpan);
     }
   }
 };
