@@ -75,7 +75,39 @@ class PerPairScaling:
     kind: Literal["per_pair"] = "per_pair"
 
 
-_Scaling = LinearScaling | Llama3Scaling | YarnScaling | PerPairScaling
+@with_config(_CHECKED)
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """Each pair has one divisor for sequences within the original context, and one for the rest."""
+
+    short_divisors: tuple[_Ratio, ...]
+    long_divisors: tuple[_Ratio, ...]
+    original_context: _Context
+    factor: _Ratio
+    """How far the context was stretched."""
+    attention_factor: _Ratio | None = None
+    """The amplitude, at any length. None derives it from `factor`."""
+    kind: Literal["longrope"] = "longrope"
+
+
+@with_config(_CHECKED)
+@dataclass(frozen=True)
+class ProportionalScaling:
+    """Only the fastest pairs turn, `factor` times more slowly. The others stand still."""
+
+    turning_share: Annotated[float, Field(strict=True, ge=0, le=1)] = 1.0
+    factor: _Ratio = 1.0
+    kind: Literal["proportional"] = "proportional"
+
+
+_Scaling = (
+    LinearScaling
+    | Llama3Scaling
+    | YarnScaling
+    | PerPairScaling
+    | LongRopeScaling
+    | ProportionalScaling
+)
 
 
 def _ramp_in_order(scaling: _Scaling) -> _Scaling:
@@ -91,9 +123,12 @@ RopeScaling = Annotated[_Scaling, Field(discriminator="kind"), AfterValidator(_r
 
 
 def rotary_frequencies(
-    head_width: int, theta: float, scaling: RopeScaling | None
+    head_width: int, theta: float, scaling: RopeScaling | None, long: bool = False
 ) -> tuple[NDArray[np.float32], float]:
-    """Radians per position for each pair, and the amplitude of the sines and cosines."""
+    """Radians per position for each pair, and the amplitude of the sines and cosines.
+
+    `long` says that the sequence has passed the original context, which only LongRoPE heeds.
+    """
     exponents = np.arange(0, head_width, 2, dtype=np.float32) / head_width
     # Taken in float64 and rounded once, because float32 powers differ between processors.
     positions_per_radian = np.float_power(np.float32(theta), exponents).astype(np.float32)
@@ -110,13 +145,27 @@ def rotary_frequencies(
             slowed = np.reciprocal(positions_per_radian * scaling.factor)
             return slowed * (1 - kept) + frequencies * kept, yarn_amplitude(scaling)
         case PerPairScaling(divisors):
-            if len(divisors) != len(frequencies):
-                raise LoweringError(
-                    f"rope_scaling has {len(divisors)} divisors, "
-                    f"but a head of width {head_width} has {len(frequencies)} pairs"
-                )
-            return np.divide(frequencies, divisors, dtype=np.float32), 1.0
+            return np.divide(
+                frequencies, _for_each_pair(divisors, head_width), dtype=np.float32
+            ), 1.0
+        case LongRopeScaling():
+            divisors = scaling.long_divisors if long else scaling.short_divisors
+            slowed = np.reciprocal(positions_per_radian * _for_each_pair(divisors, head_width))
+            growth = math.log(max(scaling.factor, 1), scaling.original_context)
+            return slowed, scaling.attention_factor or math.sqrt(1 + growth)
+        case ProportionalScaling():
+            frequencies[int(scaling.turning_share * head_width // 2) :] = 0
+            return np.divide(frequencies, scaling.factor, dtype=np.float32), 1.0
     assert_never(scaling)
+
+
+def _for_each_pair(divisors: tuple[float, ...], head_width: int) -> NDArray[np.float32]:
+    if len(divisors) != head_width // 2:
+        raise LoweringError(
+            f"rope_scaling has {len(divisors)} divisors, "
+            f"but a head of width {head_width} has {head_width // 2} pairs"
+        )
+    return np.array(divisors, np.float32)
 
 
 def _llama3(frequencies: NDArray[np.float32], scaling: Llama3Scaling) -> NDArray[np.float32]:

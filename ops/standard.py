@@ -87,6 +87,7 @@ STANDARD_OPS = {
     "Add": StandardOp(_broadcast, _per_token),
     "Sub": StandardOp(_broadcast, _per_token),
     "Mul": StandardOp(_broadcast, _per_token),
+    "Max": StandardOp(_broadcast, _per_token),
     "Cast": StandardOp(_cast, _per_token),
     "Sigmoid": StandardOp(lambda node: type_of(node.inputs[0]), _per_token),
     "Gather": StandardOp(_gather, _per_token),

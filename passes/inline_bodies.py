@@ -4,17 +4,20 @@ Every block's bodies hold the same constants and work out the same masks, so equ
 once. onnx_ir's own inliner takes time quadratic in the number of calls.
 """
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from lowering.graph.editing import take_over
+from lowering.graph.editing import producer_of, take_over
 from lowering.ops.catalog import OPS
 from lowering.ops.record import DOMAIN
+from lowering.ops.standard import attributes_of
 
 _Values = Sequence[ir.Value | None]
+_Copies = dict[ir.Value | None, ir.Value | None]
+"""For each of a body's values, the one that stands for it in the graph."""
 
 
 def inline_bodies(model: ir.Model, kept: Collection[str] = ()) -> None:
@@ -58,14 +61,17 @@ def _expand(
 ) -> list[ir.Value]:
     """Write an op's body in front of `call`, and return its outputs."""
     body = _body(op_name)
-    values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, inputs, strict=True))
-    for node in body:
+    attributes = {**body.attributes, **attributes}  # the body's are the defaults
+    values: _Copies = dict(zip(body.inputs, inputs, strict=True))
+    for node in _taken(body, values):
         operands = [values.get(value) for value in node.inputs]
         given = {name: _resolved(a, attributes) for name, a in node.attributes.items()}
         # The call's own outputs take its names, so no other call may share them.
         is_output = is_outermost and any(value.is_graph_output() for value in node.outputs)
         if node.domain == DOMAIN:
             results: _Values = _expand(call, node.op_type, operands, given, made, is_output)
+        elif node.op_type == "Identity" and not is_output:
+            results = operands
         else:
             key = (node.op_type, *operands, *map(_identity, given.values()), is_output and call)
             if key not in made:
@@ -73,6 +79,22 @@ def _expand(
             results = made[key].outputs
         values.update(zip(node.outputs, results, strict=True))
     return [value for output in body.outputs if (value := values[output]) is not None]
+
+
+def _taken(nodes: Iterable[ir.Node], values: _Copies) -> Iterator[ir.Node]:
+    """Give a body's nodes, with the branch that it takes in place of each If.
+
+    The condition must be a cast attribute, whose copy is in `values` by then.
+    """
+    for node in nodes:
+        if node.op_type != "If":
+            yield node
+            continue
+        constant = producer_of(producer_of(values[node.inputs[0]]).inputs[0])
+        (holds,) = attributes_of(constant).values()
+        branch = node.attributes["then_branch" if holds else "else_branch"].as_graph()
+        yield from _taken(branch, values)
+        values.update(zip(node.outputs, map(values.get, branch.outputs), strict=True))
 
 
 @cache

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 import lowering
 from lowering.model.random_weights import random_weights
+from lowering.tools.verify.reference import Reference, Stage
 from lowering.weights.lazy import FLOAT32
 
 PARITY = Path(__file__).parent / "parity"
@@ -57,6 +58,16 @@ LOOPED = dataclasses.replace(DENSE, architecture="iquestloopcoder", loop_count=2
 def expected(name):
     with np.load(PARITY / name / "expected.npz") as results:
         return results["input_ids"], results["logits"]
+
+
+def reference_logits(spec, operations, ids):
+    """From the NumPy reference that `verify` uses."""
+    reference = Reference(spec.decoder(), operations)
+    streams = [reference.embed(ids)]
+    for number in range(len(reference.visits)):
+        stage = Stage(reference, number, ids, streams.__getitem__)
+        streams.append(stage.output(stage.window))
+    return reference.logits(streams[-1])
 
 
 def drawn(spec, seed=0, dtype=FLOAT32):

@@ -3,10 +3,11 @@
 import onnx_ir as ir
 
 from lowering.model.decoder import Decoder
-from lowering.ops.catalog import OPS, record_of
+from lowering.ops.catalog import record_of
 from lowering.ops.cpu.rounded_attention import CACHED_ROUNDED_ATTENTION
+from lowering.ops.cpu.steps import PEEKING_ATTENTION
 from lowering.ops.standard import type_of
-from lowering.ops.traits import Window
+from lowering.passes.caches.add_caches import ring_window
 from lowering.storage.interface import CacheRecord, Interface
 from lowering.targets.target import SPARE_SLOTS, Target
 
@@ -29,15 +30,15 @@ def describe(graph: ir.Graph, target: Target, decoder: Decoder) -> Interface:
         exact_steps=target.exact_steps,
         vocabulary_size=type_of(graph.outputs[0]).width,
         maximum_context=context,
+        rope_switch=decoder.rope_switch,
         parameter_count=decoder.parameter_count(),
         loop_count=decoder.loop_count,
     )
 
 
 def _cache(number: int, past: ir.Value, context: int) -> CacheRecord:
-    (writer,) = past.consumers()
-    is_ring = isinstance(OPS[writer.op_type].reach, Window)
-    window = writer.attributes.get_int("window") if is_ring else None
+    (writer,) = (node for node in past.consumers() if node.op_type != PEEKING_ATTENTION.name)
+    window = ring_window(writer)
     return CacheRecord(
         number=number,
         heads=int(type_of(past).shape[1]),

@@ -31,6 +31,7 @@ def export(
     force: bool = False,
     random_weights: int | None = None,
     revision: str | None = None,
+    loops: int | None = None,
     calibrate: bool = False,
     calibration_text: str | os.PathLike[str] | None = None,
     progress: Progress = lambda written, total: None,
@@ -40,8 +41,9 @@ def export(
 
     `random_weights` is a seed. It takes the place of the source's weights, and a Spec or a lone
     config needs one. `force` replaces an earlier export's files in `out`, and no others.
-    `revision` is a branch, tag or commit of a source on the hub. `calibrate` quantizes with error
-    feedback, on text that the model writes. `calibration_text` names a file, and implies it.
+    `revision` is a branch, tag or commit of a source on the hub. `loops` is for a model that can
+    run any number. `calibrate` quantizes with error feedback, on text that the model writes.
+    `calibration_text` names a file, and implies it.
     """
     check_choice("target", target, TargetName)
     check_choice("precision", precision, Precision)
@@ -50,7 +52,7 @@ def export(
         raise LoweringError(f"calibration needs the precision 'int8' or 'int4', not {precision!r}")
     folder = user_path(out)
     check_destination(folder, force)
-    opened, spec = open_source(source, window_policy, revision)
+    opened, spec = open_source(source, window_policy, revision, loops)
     text = opened.text()
     weights = source_weights(opened, spec, random_weights)
     job = Job(spec, weights, text, target, precision, window_policy)

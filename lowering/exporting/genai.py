@@ -18,6 +18,7 @@ from lowering.text.sampling_defaults import SamplingDefaults
 
 # genai allocates its whole cache at once, so its default length is modest. Callers can raise it.
 _DEFAULT_LENGTH = 8192
+_PHI3_SWITCH = 4096
 
 
 def write_genai_files(
@@ -51,16 +52,19 @@ def write_genai_files(
         }
 
     ends = [token for token in end_tokens if token < interface.vocabulary_size]
+    # genai fills a cache anew where the rotary angles switch, but only for this type and length.
+    refills = interface.rope_switch == _PHI3_SWITCH
+    context = min(filter(None, [interface.maximum_context, not refills and interface.rope_switch]))
     model = {
-        "type": "decoder",
-        "context_length": interface.maximum_context,
+        "type": "phi3" if refills else "decoder",
+        "context_length": context,
         "vocab_size": interface.vocabulary_size,
         "eos_token_id": ends or [interface.vocabulary_size - 1],
         "pad_token_id": ends[0] if ends else 0,
         "decoder": decoder,
     }
     search = {
-        "max_length": min(interface.maximum_context, _DEFAULT_LENGTH),
+        "max_length": min(context, _DEFAULT_LENGTH),
         "past_present_share_buffer": True,
         # genai must have an end token. The last id stands in, and this keeps it from being picked.
         "min_length": 0 if ends else interface.maximum_context,

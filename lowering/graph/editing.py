@@ -81,6 +81,16 @@ def add_input(graph: ir.Graph, name: str, input_type: Type) -> ir.Value:
     return value
 
 
+def add_optional_input(
+    graph: ir.Graph, name: str, default: NDArray[Any], input_type: Type
+) -> ir.Value:
+    """Add an input that has this value when a caller leaves it out."""
+    value = add_initializer(graph, name, ir.Tensor(default))
+    set_type(value, input_type)
+    graph.inputs.append(value)
+    return value
+
+
 def add_initializer(graph: ir.Graph, name: str, tensor: ir.TensorProtocol) -> ir.Value:
     value = ir.Value(name=name)
     set_tensor(value, tensor)

@@ -13,12 +13,13 @@ def build_graph(decoder: Decoder, weights: Mapping[str, Weight]) -> ir.Model:
     """Have each part build its nodes. Loops are unrolled, and share their initializers."""
     g = PartWriter(decoder.architecture, weights)
     g.graph.metadata_props["maximum_context"] = str(decoder.maximum_context)
-    x = g.part(decoder.embedding, g.ids)
+    g.embedded = x = g.part(decoder.embedding, g.ids)
     x.name = "token_embedding.output"
+    g.kept |= {part: (g.part(part, x),) for part in decoder.side_inputs}
     for visit in decoder.visits():
         if visit.before:
             x = g.part(visit.before, x)
-        g.loop, g.block = visit.loop, visit.block
+        g.loop, g.block, g.block_input = visit.loop, visit.block, x
         x = g.part(decoder.blocks[visit.block], x)
         x.name = f"loops.{visit.loop}.blocks.{visit.block}.output"
         g.block = None

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from lowering.model.part import KVCache, Part
+from lowering.model.part import KVCache, Part, present
 from lowering.model.parts.block import Block
 from lowering.model.parts.ends import Embedding, Head
+from lowering.model.parts.positions import Rope
 from lowering.weights.roles import Parameter, Role
 
 
@@ -33,6 +34,8 @@ class Decoder:
     architecture: str
     maximum_context: int
     embedding: Embedding
+    side_inputs: tuple[Part, ...] = ()
+    """What is made of the embedding once, for the blocks to read beside the stream."""
     blocks: tuple[Block, ...]
     schedule: tuple[Loop, ...]
     head: Head
@@ -52,10 +55,24 @@ class Decoder:
 
     def caches(self) -> list[KVCache]:
         """List the caches in the order in which an export numbers them."""
-        return [cache for v in self.visits() for cache in self.blocks[v.block].caches(v.loop)]
+        return [
+            cache
+            for loop, block, before in self.visits()
+            for part in present(before, self.blocks[block])
+            for cache in part.caches(loop)
+        ]
 
     def windows(self) -> list[int | None]:
-        return [cache.window for cache in self.caches()]
+        """List how far each visit's attention sees. None is the whole context."""
+        return [self.blocks[v.block].attention.window_in(v.loop) for v in self.visits()]
+
+    def ropes(self) -> set[Rope]:
+        return {block.attention.rope for block in self.blocks if block.attention.rope}
+
+    @property
+    def rope_switch(self) -> int | None:
+        """The length past which a sequence has other rotary angles, if there is one."""
+        return next((rope.switch for rope in self.ropes() if rope.switch), None)
 
     def parts(self) -> Iterator[Part]:
         """Give every part, down to the smallest."""
@@ -79,7 +96,8 @@ class Decoder:
     def _placed_parts(self) -> list[tuple[int | None, Part]]:
         """List the outermost parts, each with its number if it is a block."""
         between = [(None, loop.before) for loop in self.schedule if loop.before]
-        return [(None, self.embedding), *enumerate(self.blocks), *between, (None, self.head)]
+        first = [(None, part) for part in (self.embedding, *self.side_inputs)]
+        return [*first, *enumerate(self.blocks), *between, (None, self.head)]
 
 
 def _rank(parameter: Parameter) -> tuple[bool, bool]:

@@ -1,19 +1,19 @@
 """What every part of a model does, and the writer that it builds its nodes with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from string import digits
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx_ir import Value
 
-from lowering.graph.editing import make_node, shared_initializer
+from lowering.graph.editing import shared_initializer
 from lowering.graph.parameters import declare
 from lowering.graph.writer import GraphWriter
-from lowering.ops.model.positions import ROTARY_TABLE
 from lowering.ops.record import Op
-from lowering.rope import RopeScaling, rotary_frequencies
 from lowering.weights.lazy import Weight, WeightTensor
 from lowering.weights.roles import Parameter
 
@@ -41,12 +41,6 @@ class KVCache(NamedTuple):
     def slot_values(self) -> int:
         """How many numbers one token's keys and values are."""
         return 2 * self.head_count * self.head_width
-
-
-class Rope(NamedTuple):
-    head_width: int
-    theta: float
-    scaling: RopeScaling | None = None
 
 
 class Part(ABC):
@@ -91,10 +85,13 @@ class PartWriter(GraphWriter):
         self.loop = 0
         self.block: int | None = None
         self.label: Label | None = None
-        self.kept: dict[int | None, tuple[Value, ...]] = {}
-        """By block, the values that a part keeps for its later visits."""
+        self.embedded: Value
+        self.block_input: Value
+        self.first_heads: dict[int | None, tuple[Value, ...]] = {}
+        """By block, the keys and values of its first visit."""
+        self.kept: dict[Part, tuple[Value, ...]] = {}
+        """What a part has left for later ones."""
         self._weights = weights
-        self._tables: dict[Rope, ir.Node] = {}
 
     def node(self, op: Op | str, *inputs: Value, **attributes: Any) -> ir.Node:
         """Add a node that records the loop, the block and the label being written."""
@@ -109,6 +106,12 @@ class PartWriter(GraphWriter):
         self.label = part.label
         return part.build(self, x)
 
+    def through(self, x: Value, *parts: Part | None) -> Value:
+        """Build each of the parts that is there, on the result of the one before."""
+        for part in present(*parts):
+            x = part.build(self, x)
+        return x
+
     def weight(self, parameter: Parameter) -> Value:
         """Give a declared weight: a matrix in its stored type, and any other as float32."""
         parameter = parameter.in_block(self.block)
@@ -121,16 +124,35 @@ class PartWriter(GraphWriter):
         """Multiply by a constant. A factor of 1 adds no node."""
         if factor == 1:
             return x
-        name = f"factor[{factor!r}]".replace(".", ",")  # only a weight's name has a dot
-        return self("Mul", x, self.constant(name, np.array(factor, np.float32)))
+        return self("Mul", x, self.constant(_name("factor", factor), np.array(factor, np.float32)))
 
-    def angles(self, rope: Rope) -> tuple[Value, Value]:
-        """Give the tokens' cosines and sines, which are computed once, ahead of all blocks."""
-        if rope not in self._tables:
-            speeds, amplitude = rotary_frequencies(*rope)
-            frequencies = self.constant(f"rotary_frequencies{len(self._tables) or ''}", speeds)
-            table = make_node(ROTARY_TABLE, self.positions, frequencies, amplitude=float(amplitude))
-            self.graph[0].prepend(table)
-            self._tables[rope] = table
-        cos, sin = self._tables[rope].outputs
-        return cos, sin
+    def filled(self, width: int, number: float) -> Value:
+        """Give a vector that holds one number. Passes can read it as they do a weight."""
+        vector = Weight.computed((width,), lambda: np.full(width, number, np.float32))
+        return shared_initializer(self.graph, _name("filled", width, number), WeightTensor(vector))
+
+    def new_constant(self, name: str, values: NDArray[Any]) -> Value:
+        """Add a constant, with a number after its name if others have that name."""
+        count = sum(other.rstrip(digits) == name for other in self.graph.initializers)
+        return self.constant(f"{name}{count or ''}", values)
+
+    def once(
+        self, part: Part, make: Callable[["PartWriter"], tuple[Value, ...]]
+    ) -> tuple[Value, ...]:
+        """Give what equal parts work out from the inputs alone. It is built ahead of all blocks."""
+        if part not in self.kept:
+            first, known = self.graph[0], len(self.graph)
+            place, self.block, self.label = (self.block, self.label), None, None
+            self.kept[part] = make(self)
+            self.block, self.label = place
+            first.prepend(list(self.graph)[known:])
+        return self.kept[part]
+
+
+def present(*parts: Part | None) -> Iterator[Part]:
+    """Leave out the optional parts that a model does not have."""
+    return filter(None, parts)
+
+
+def _name(kind: str, *numbers: float) -> str:
+    return f"{kind}[{' '.join(map(repr, numbers))}]".replace(".", ",")  # only a weight's has a dot

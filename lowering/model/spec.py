@@ -1,22 +1,25 @@
 """A spec is a model's settings as a flat record. It is validated, stored, and composed of parts."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from pydantic import Field
 
 from lowering.model.decoder import Decoder, Loop
-from lowering.model.part import Rope
 from lowering.model.parts.attention import Attention
 from lowering.model.parts.block import Block
 from lowering.model.parts.ends import Embedding, Head
 from lowering.model.parts.feed_forward import GatedFeedForward
 from lowering.model.parts.gated_loop_attention import GatedLoopAttention
 from lowering.model.parts.norm import Norm
+from lowering.model.parts.positions import Rope
 from lowering.rope import RopeScaling
+from lowering.weights.roles import Role
 
 Multiplier = Annotated[float, Field(allow_inf_nan=False, ge=1e-6, le=1e6)]
 """The type of a field that multiplies or divides activations."""
+Count = Annotated[int, Field(ge=0, le=4096)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,24 +78,51 @@ class BaseSpec:
             attention_norm=self.norm("attention_norm"),
             attention=self.attention(number),
             feed_forward_norm=self.norm("feed_forward_norm"),
-            feed_forward=GatedFeedForward(
-                self.model_width, self.feed_forward_width, self.feed_forward_bias
-            ),
+            feed_forward=self.feed_forward(number),
         )
 
+    def feed_forward(self, block: int) -> GatedFeedForward:
+        return GatedFeedForward(self.model_width, self.feed_forward_width, self.feed_forward_bias)
+
     def attention(self, block: int) -> Attention:
-        slides = self.windowed_blocks is None or block in self.windowed_blocks
-        return Attention(
+        attention = Attention(
             width=self.model_width,
             query_head_count=self.query_head_count,
             key_value_head_count=self.key_value_head_count,
             head_width=self.width_per_head,
-            rope=Rope(self.width_per_head, self.rope_theta, self.rope_scaling),
-            window=self.effective_window(self.sliding_window) if slides else None,
+            rope=self.rope(block),
+            window=self.effective_window(self.sliding_window) if self.slides(block) else None,
             query_key_value_bias=self.query_key_value_bias,
             output_bias=self.attention_output_bias,
-            head_norm_epsilon=self.rms_norm_epsilon if self.query_key_norm else None,
         )
+        if not self.query_key_norm:
+            return attention
+        return self.with_query_key_norms(attention, self.width_per_head, self.width_per_head)
+
+    def with_query_key_norms(self, attention: Attention, queries: int, keys: int) -> Attention:
+        """Normalize queries and keys, in runs of so many channels."""
+        epsilon = self.rms_norm_epsilon
+        return replace(
+            attention,
+            query_norm=Norm("attention.query_norm", queries, epsilon),
+            key_norm=Norm("attention.key_norm", keys, epsilon, Role.KEY_SCALE),
+        )
+
+    def with_result_norms(self, block: Block) -> Block:
+        """Normalize each branch's result before it is added."""
+        return replace(
+            block,
+            attention_result_norm=self.norm("attention_result_norm"),
+            feed_forward_result_norm=self.norm("feed_forward_result_norm"),
+        )
+
+    def rope(self, block: int) -> Rope | None:
+        return Rope(self.width_per_head, self.rope_theta, self.rope_scaling)
+
+    def slides(self, block: int) -> bool:
+        """Whether `sliding_window` applies to the block."""
+        listed = self.windowed_blocks is None or block in self.windowed_blocks
+        return listed and self.sliding_window is not None
 
     def schedule(self) -> tuple[Loop, ...]:
         return (Loop(range(self.block_count)),)
@@ -103,9 +133,26 @@ class BaseSpec:
     def norm(self, name: str) -> Norm:
         return Norm(name, self.model_width, self.rms_norm_epsilon)
 
+    def faults(self) -> Iterator[str]:
+        """Say how a family's own fields do not fit the others. `{field}` names one."""
+        yield from ()
+
     def effective_window(self, window: int | None) -> int | None:
         """Give the window, or None if it covers the whole context."""
         return window if window and window < self.maximum_context else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoRopeSpec(BaseSpec):
+    """The blocks with a window have a rope of their own."""
+
+    window_rope_theta: float = 10000.0
+    window_rope_scaling: RopeScaling | None = None
+
+    def rope(self, block: int) -> Rope | None:
+        if not self.slides(block):
+            return super().rope(block)
+        return Rope(self.width_per_head, self.window_rope_theta, self.window_rope_scaling)
 
 
 @dataclass(frozen=True, kw_only=True)

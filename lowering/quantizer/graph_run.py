@@ -46,7 +46,7 @@ def products(graph: ir.Graph, texts: NDArray[np.int64], each: Map = map) -> Iter
         "attention_mask": np.ones_like(texts),
         "position_ids": np.ones_like(texts).cumsum(axis=1) - 1,
     }
-    live: dict[ir.Value, NDArray[Any]] = {value: feeds[str(value.name)] for value in graph.inputs}
+    live: dict[ir.Value, NDArray[Any]] = {x: feeds[x.name] for x in graph.inputs if x.name in feeds}
     readers = Counter(value for node in graph for value in node.inputs)
     needed = _leading_to_products(graph)
     sessions: dict[str, onnxruntime.InferenceSession] = {}

@@ -47,7 +47,7 @@ class Importance:
     """Runs the graph only as far as the matrices that are asked for. Threads may share it."""
 
     def __init__(self, graph: ir.Graph) -> None:
-        (embedding,) = nodes_of(graph, EMBEDDING)
+        embedding, *_ = nodes_of(graph, EMBEDDING)
         vocabulary_size = weight_of(embedding.inputs[1]).shape[0]
         # Tokenizers number frequent tokens first, so these ids follow Zipf's law as text does.
         ids = vocabulary_size ** np.random.default_rng(0).random((1, _TOKEN_COUNT)) - 1

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lowering.graph.editing import nodes_of, producer_of, weight_of
 from lowering.ops.model.attention import ATTENTION
 from lowering.ops.model.linear import EMBEDDING, LINEAR
-from lowering.ops.model.rowwise import RMS_NORM, SWIGLU
+from lowering.ops.model.rowwise import GEGLU, RMS_NORM, SWIGLU
 from lowering.ops.standard import type_of
 from lowering.quantizer.sampled_columns import Sizes, column_sizes, relative
 
@@ -28,7 +28,7 @@ _ROWS_FOR_ONE_READ = 16  # reading a lone row takes as long as streaming this ma
 
 def find_outliers(graph: ir.Graph, matrices: list[ir.Value]) -> dict[ir.Value, Channels]:
     """For each of the matrices that has any, the channels in rising order."""
-    (embedding,) = nodes_of(graph, EMBEDDING)
+    embedding, *_ = nodes_of(graph, EMBEDDING)
     stream = relative(column_sizes(embedding.inputs[1]))
     stream[stream <= _TOO_LOUD_IF_WEAK] = 1  # the blocks soon add more than such differences
     found = {}
@@ -44,7 +44,8 @@ def _outliers(product: ir.Node, stream: Sizes) -> Channels:
     x, matrix = product.inputs
     sizes, maker = relative(column_sizes(matrix)), producer_of(x)
     if maker.op_type == RMS_NORM.name:
-        gains = stream * relative(np.abs(weight_of(maker.inputs[1]).whole()))
+        gains = relative(np.abs(weight_of(maker.inputs[1]).whole()))
+        gains *= stream if len(stream) == len(gains) else 1
     else:
         # Each channel has a row of its own, and only those of weak columns are read.
         weak, gains = np.flatnonzero(sizes < _WEAK), np.ones_like(sizes)
@@ -64,8 +65,8 @@ def _outliers(product: ir.Node, stream: Sizes) -> Channels:
 
 
 def _gains(maker: ir.Node, channels: Channels) -> Sizes:
-    """How many times the usual size some channels of SwiGLU's or attention's output are."""
-    if maker.op_type == SWIGLU.name:
+    """How many times the usual size some channels of a gated unit's or attention's output are."""
+    if maker.op_type in (SWIGLU.name, GEGLU.name):
         gate, up = (_row_gains(producer_of(value), channels) for value in maker.inputs)
         return np.maximum(gate, up)
     if maker.op_type != ATTENTION.name:
@@ -82,8 +83,8 @@ def _row_gains(projection: ir.Node, rows: Channels) -> Sizes:
     """How many times the usual size some outputs of a product are, with its bias if it has one."""
     if projection.op_type == "Add":
         projection = producer_of(projection.inputs[0])
-    matrix = projection.inputs[1]
-    if not (usual := column_sizes(matrix)).any():
+    matrix = projection.inputs[-1]
+    if projection.op_type != LINEAR.name or not (usual := column_sizes(matrix)).any():
         return np.ones(len(rows))
     weight = weight_of(matrix).widened()
     if len(rows) > weight.shape[0] // _ROWS_FOR_ONE_READ:

@@ -10,7 +10,7 @@ from lowering.readers.hugging_face import HUGGING_FACE
 from lowering.readers.mistral import MISTRAL
 from lowering.readers.native import NATIVE
 from lowering.readers.shards import offers_weights, read_weights
-from lowering.readers.source import Source, Tensors
+from lowering.readers.source import Config, Source, Tensors
 from lowering.readers.text import read_text
 from lowering.readers.tying import tie_embeddings
 
@@ -28,24 +28,27 @@ def read_config_file(folder: Folder, file: str) -> Source:
 
 def read_folder(folder: Folder) -> Source:
     form = _format_of(folder)
+    config = form.read_config(folder.origin(form.config_file), folder.document(form.config_file))
     return Source(
-        form.read_config(folder.origin(form.config_file), folder.document(form.config_file)),
-        tensors=partial(read_tensors, folder, form),
+        config,
+        tensors=partial(read_tensors, folder, form, config),
         text=partial(read_text, folder),
         remote=folder.remote is not None,
         close=folder.close,
     )
 
 
-def read_tensors(folder: Folder, form: CheckpointFormat, spec: BaseSpec) -> Tensors:
-    origin, weights = read_weights(folder, form.weights_file, partial(form.is_harmless, spec))
+def read_tensors(folder: Folder, form: CheckpointFormat, config: Config, spec: BaseSpec) -> Tensors:
+    is_harmless = partial(form.is_harmless, config, spec)
+    origin, weights = read_weights(folder, form.weights_file, is_harmless)
     stored = {name: form.arrange(spec, name, weight) for name, weight in weights.items()}
+    spellings = {form.bare_name(spec, name): name for name in stored}
 
     def stored_name(name: str) -> str:
-        spellings = form.spellings(form.stored_name(spec, name))
-        return next((spelling for spelling in spellings if spelling in stored), spellings[0])
+        usual = form.stored_name(spec, name)
+        return usual if usual in stored else spellings.get(form.bare_name(spec, usual), usual)
 
-    tensors = Tensors(origin, stored, stored_name)
+    tensors = Tensors(origin, stored, stored_name, partial(form.convert, spec))
     return tie_embeddings(tensors) if spec.tied_embeddings else tensors
 
 

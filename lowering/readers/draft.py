@@ -1,7 +1,7 @@
 """A Config in the making, from a file that has its own names for things."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSet
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -31,8 +31,11 @@ class Draft:
     values: dict[str, Any] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
+    asked: MutableSet[str] = field(default_factory=set)
+    """The keys that have been read."""
 
     def get(self, key: str) -> Any:
+        self.asked.add(key)
         return self.document.get(key, self.defaults.get(key))
 
     def show(self, key: str) -> str:
@@ -47,6 +50,7 @@ class Draft:
 
     def take(self, field: str, key: str) -> None:
         self.names[field] = key
+        self.asked.add(key)
         if key in self.document:
             self.values[field] = self.document[key]
         elif key in self.defaults:

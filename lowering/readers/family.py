@@ -11,9 +11,16 @@ from lowering.model.spec import BaseSpec, Spec
 from lowering.readers import families
 from lowering.readers.draft import Draft
 from lowering.readers.tensor_map import TensorMap
+from lowering.weights.lazy import Weight
 
 Features = Mapping[str, Mapping[str, tuple[object, ...]]]
 """For each feature, its keys and the values that leave it off. Null always does."""
+Convert = Callable[[Any, str, Weight], Weight]
+"""(the spec, our name for a weight, what a file stores) -> the weight as the parts use it."""
+
+
+def as_stored(spec: BaseSpec, name: str, weight: Weight) -> Weight:
+    return weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +39,26 @@ class HuggingFace:
     """The spec's flags that the family's code turns on, whatever the config says."""
     windows: Literal["never", "by_default", "on_request"] = "never"
     """A request is `use_sliding_window`, and applies from block `max_window_layers` on."""
+    full_attention_period: int | str | None = None
+    """Without `layer_types`, each block at this period has no window. A key may give the period."""
+    window_theta: str | None = None
+    """If the windowed blocks have a rope of their own, the key of its theta."""
+    rope_keys: Mapping[str, str | None] = field(default_factory=dict)
+    """Further keys that its rope block may have, each with the field that it sets, if any."""
     ships_code: bool = False
-    """Whether transformers lacks the family, so that its checkpoints need an `auto_map`."""
+    """Whether its checkpoints come with an `auto_map` that names the publisher's code."""
     unsupported: Features = field(default_factory=dict)
-    """The family's own features that we lack."""
+    """The family's own features that we lack. For their keys, the common list does not count."""
+    ignored: tuple[str, ...] | None = None
+    """Keys that have no bearing, with wildcards. None ignores every key that is not known."""
+    usual_name: Callable[[str], str] = lambda stored_name: stored_name
+    """Translates a tensor's name, where some files have other names than `tensors` gives."""
+    convert: Convert = as_stored
     is_unused: Callable[[Any, str], bool] = lambda spec, stored_name: False
     """Whether a stored tensor has no bearing on the model that the spec describes."""
+    prepare: Callable[[Draft], None] = lambda draft: None
     finish: Callable[[Draft], None] = lambda draft: None
-    """Reads the settings that no table can."""
+    """They read the settings that no table can, before the rope and the windows and after them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +91,8 @@ class Family:
     """The `architecture` of its specs."""
     spec: type[BaseSpec] = Spec
     """The class that holds its settings and composes its parts."""
+    loops_are_chosen: bool = False
+    """Whether it was trained to run any number of loops, so that the user may choose."""
     hugging_face: HuggingFace
     gguf: Gguf | None = None
 
@@ -87,6 +108,10 @@ def all_families() -> dict[str, Family]:
 def gguf_families() -> dict[str, Gguf]:
     """Find the families that have GGUF files, by name."""
     return {name: family.gguf for name, family in all_families().items() if family.gguf}
+
+
+def families_with_chosen_loops() -> list[str]:
+    return [name for name, family in all_families().items() if family.loops_are_chosen]
 
 
 def spec_class(settings: Mapping[str, Any]) -> type[BaseSpec]:

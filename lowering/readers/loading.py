@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from lowering.choices import WindowPolicy, check_choice
 from lowering.errors import LoweringError
 from lowering.model.random_weights import random_weights
 from lowering.model.spec import BaseSpec
-from lowering.readers.family import spec_class
+from lowering.readers.family import families_with_chosen_loops, spec_class
 from lowering.readers.native import NATIVE
 from lowering.readers.source import Source
 from lowering.readers.validation import validated_spec, validated_weights
@@ -22,6 +23,7 @@ def open_source(
     source: str | os.PathLike[str] | BaseSpec,
     window_policy: WindowPolicy = "exact",
     revision: str | None = None,
+    loops: int | None = None,
 ) -> tuple[Source, BaseSpec]:
     """Read and validate the config. No weight is read or downloaded yet."""
     check_choice("window policy", window_policy, WindowPolicy)
@@ -31,7 +33,30 @@ def open_source(
         opened = Source(NATIVE.read_config("Spec", _settings(source)))
     else:
         raise LoweringError(f"revision ({revision!r}) is for a model on the hub, not for a Spec")
-    return opened, validated_spec(opened.config, window_policy)
+    opened = with_loops(opened, loops)
+    spec = validated_spec(opened.config, window_policy)
+    if parts := opened.config.left_out:
+        left_out = f"its {' and '.join(parts)} part{'s are' if parts[1:] else ' is'} left out"
+        warnings.warn(
+            f"{opened.config.origin}: only the text model is read; {left_out}", stacklevel=3
+        )
+    return opened, spec
+
+
+def with_loops(source: Source, loops: int | None) -> Source:
+    """Give the source the number of loops that the user has chosen, if any."""
+    if loops is None:
+        return source
+    config = source.config
+    if config.values.get("architecture") not in (families := families_with_chosen_loops()):
+        raise LoweringError(
+            f"{config.origin}: loops ({loops!r}) can be chosen only for {' and '.join(families)}, "
+            "as other models are trained for one number of loops"
+        )
+    values, names = {**config.values, "loop_count": loops}, {**config.names, "loop_count": "loops"}
+    return dataclasses.replace(
+        source, config=dataclasses.replace(config, values=values, names=names)
+    )
 
 
 def stored_spec(folder: Path, manifest: Manifest) -> BaseSpec:

@@ -100,6 +100,6 @@ MISTRAL = CheckpointFormat(
     typical_keys={"dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "rope_theta"},
     read_config=_read_config,
     stored_name=lambda spec, name: _TENSORS.stored_name(name),
-    is_harmless=lambda spec, stored_name: stored_name == "rope.freqs",
+    is_harmless=lambda config, spec, stored_name: stored_name == "rope.freqs",
     arrange=_arrange,
 )

@@ -26,7 +26,7 @@ def validated_scaling(
         absent = {f"{name}.{key}" for key in keys.values() if key not in given}
         # A path starts with the kind, and has no more if the fault is between fields.
         for fault in type_faults(
-            error, lambda path: ".".join([name, *(keys[f] for f in path[1:])])
+            error, lambda path: ".".join([name, *(keys.get(f, f) for f in path[1:])])
         ):
             draft.refuse(f"{fault.place} is missing" if fault.place in absent else fault)
         return None

@@ -26,6 +26,8 @@ class Config:
     """Settings that the reader refuses. They are reported with those that validation finds."""
     weight_type: np.dtype[Any] = FLOAT32
     """What the file says its weights are. It serves size estimates and random weights."""
+    left_out: tuple[str, ...] = ()
+    """The parts of the checkpoint that are not the text model, such as "vision"."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Tensors:
     """By the file's own names, less the harmless extras that the reader knows."""
     stored_name: Callable[[str], str]
     """The Spec's name for a weight -> the file's."""
+    convert: Callable[[str, Weight], Weight] = lambda name, weight: weight
+    """(the Spec's name for a weight, what is stored) -> the weight as the parts use it."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Run the validation passes: a Config becomes a Spec, and Tensors become its weights."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -18,6 +20,7 @@ from lowering.passes.checks.validate_tensors import validate_tensors
 from lowering.passes.checks.validate_windows import validate_windows
 from lowering.readers.family import all_families, spec_class
 from lowering.readers.source import Config, Tensors
+from lowering.readers.tensor_map import stored_parameters
 from lowering.rope import rotary_frequencies
 from lowering.weights.layouts import Quantized
 from lowering.weights.lazy import Quantization, Weight, all_finite
@@ -44,23 +47,36 @@ def validated_spec(config: Config, window_policy: WindowPolicy = "exact") -> Bas
     faults += validate_windows(settings, window_policy)
     refuse(config.origin, dict.fromkeys(faults))
     spec = kind(**values)
-    try:
-        rotary_frequencies(spec.width_per_head, spec.rope_theta, spec.rope_scaling)
-    except LoweringError as error:
-        refuse(config.origin, [Fault(str(error), fields=("rope_scaling",))])
+    refuse(config.origin, map(settings.fault, spec.faults()))
+    refuse(config.origin, dict.fromkeys(_rope_faults(spec)))
     return spec
 
 
 def validated_weights(spec: BaseSpec, tensors: Tensors) -> dict[str, Weight]:
     """The weights by the Spec's names. Their values are checked as they are read."""
-    shapes = spec.decoder().weight_shapes()
-    stored_names = {name: tensors.stored_name(name) for name in shapes}
-    expected = {stored_names[name]: shape for name, shape in shapes.items()}
-    refuse(tensors.origin, validate_tensors(expected, tensors.stored))
-    return {
-        name: _finite(tensors.stored[stored], f"{tensors.origin}: tensor {stored}")
-        for name, stored in stored_names.items()
-    }
+    parameters = spec.decoder().parameters.values()
+    expected = stored_parameters(parameters, tensors.stored_name)
+    shapes = {stored: one.shape for stored, one in expected.items()}
+    refuse(tensors.origin, validate_tensors(shapes, tensors.stored))
+    weights, taken = {}, Counter[str]()
+    for name, shape, _, _ in parameters:
+        stored = tensors.stored_name(name)
+        weight = tensors.convert(name, tensors.stored[stored].section(taken[stored], shape[0]))
+        weights[name] = _finite(weight, f"{tensors.origin}: tensor {stored}")
+        taken[stored] += shape[0]
+    return weights
+
+
+def _rope_faults(spec: BaseSpec) -> Iterator[Fault]:
+    ropes = set(filter(None, map(spec.rope, range(spec.block_count))))
+    for rope, long in product(ropes, (False, True)):
+        field = "rope_scaling" if rope.scaling == spec.rope_scaling else "window_rope_scaling"
+        try:
+            rotary_frequencies(rope.turned, rope.theta, rope.scaling, long)
+        except LoweringError as error:
+            yield Fault(str(error), fields=(field,))
+        if rope.switch and len(ropes) > 1:
+            yield Fault("LongRoPE is not supported beside a second rope", fields=(field,))
 
 
 @cache

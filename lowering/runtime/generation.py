@@ -74,7 +74,9 @@ class Generation:
             speculator.settle(len(guesses), right)
             sequence.rewind(len(sequence) - len(guesses) + right)
             if room:
-                guesses = speculator.guess(room - 1) if self.guess else []
+                guesses = (
+                    speculator.guess(min(room - 1, _before_switch(sequence))) if self.guess else []
+                )
                 with speculator.running():
                     rows = sequence.score([token, *guesses])
         return self._limit(prompt)
@@ -122,6 +124,13 @@ class Generation:
     def _limit(self, prompt: list[int]) -> FinishReason:
         """Return the limit that ends a reply if no end token does."""
         return "length" if len(prompt) + self.max_new_tokens <= self.maximum_context else "context"
+
+
+def _before_switch(sequence: Sequence) -> int:
+    """Count the guesses that fit after one more token, if the run must keep its rotary angles."""
+    interface = sequence.engine.interface
+    left = (interface.rope_switch or 0) - len(sequence) - 1
+    return left if left >= 0 else interface.maximum_context
 
 
 @dataclass

@@ -56,6 +56,8 @@ class PaddedCache(Cache):
         (batch,) = {cache.batch for cache in feeds}
         if len(feeds) < batch.rows:
             batch.keep_rows([cache.row for cache in feeds])
+        if not all(feed.cached for feed in feeds.values()):  # rows can only start again together
+            feeds = {cache: feed._replace(cached=0) for cache, feed in feeds.items()}
         longest = max(len(feed.ids) for feed in feeds.values())
         for row, (cache, feed) in enumerate(feeds.items()):
             cache.row = row
@@ -84,6 +86,8 @@ class PaddedCache(Cache):
             if "logit_count" in engine.interface.inputs:
                 inputs["logit_count"] = np.array(scored)
                 inputs["tokens_to_follow"] = np.array(total - end)
+            if engine.interface.rope_switch:
+                inputs["final_lengths"] = total - padding
             for feed, logits in zip(feeds.values(), batch.run(inputs, start), strict=True):
                 feed.keep(logits, total - end)
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from lowering.runtime.cache import CHUNK_TOKENS, Cache, Feed
 from lowering.runtime.engine import Engine, reporting
 from lowering.runtime.pool import PAGE_SLOTS, Page, Pool, pages_for
+from lowering.storage.interface import Interface
 
 
 class PagedCache(Cache):
@@ -30,7 +31,7 @@ class PagedCache(Cache):
         work = [(feed, cache._reserve(feed)) for cache, feed in feeds.items()]
         with reporting(engine.folder), engine.pool.binding() as binding:
             for chunks in _runs(work):
-                logits, start = binding.run(_inputs(chunks))[0], 0
+                logits, start = binding.run(_inputs(chunks, engine.interface))[0], 0
                 for chunk in chunks:
                     chunk.feed.keep(logits[start : start + chunk.scored], chunk.to_follow)
                     start += chunk.scored
@@ -88,14 +89,18 @@ def _runs(work: list[tuple[Feed, list[int]]]) -> Iterator[list[_Chunk]]:
         yield run
 
 
-def _inputs(chunks: list[_Chunk]) -> dict[str, NDArray[np.int64]]:
+def _inputs(chunks: list[_Chunk], interface: Interface) -> dict[str, NDArray[np.int64]]:
     ids = np.concatenate([one.feed.ids[one.start : one.end] for one in chunks])[None]
     table = [(one.end - one.start, one.end, len(one.feed.logits), one.to_follow) for one in chunks]
     width = max(len(one.pages) for one in chunks)
-    return {
+    inputs = {
         "input_ids": ids,
         "attention_mask": np.ones_like(ids),
         "position_ids": np.concatenate([np.arange(one.start, one.end) for one in chunks])[None],
         "sequences": np.array(table),
         "pages": np.array([one.pages + [-1] * (width - len(one.pages)) for one in chunks]),
     }
+    if interface.rope_switch:
+        lengths = [len(one.feed.ids) for one in chunks]
+        inputs["final_lengths"] = np.repeat(lengths, inputs["sequences"][:, 0])[None]
+    return inputs

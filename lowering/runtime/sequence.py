@@ -126,12 +126,17 @@ def feed_together(
         ids = np.concatenate([known, row])
         if len(ids) > (limit := interface.maximum_context):
             raise LoweringError(f"{len(ids)} tokens do not fit in the model's context of {limit}")
-        earliest = max(earliest if cached else 0, len(ids) - interface.spare_slots)
-        after.append(_State(ids, len(ids), earliest if has_rings else 0))
+        earliest = earliest if cached else 0
+        if has_rings:
+            earliest = max(earliest, len(ids) - interface.spare_slots)
+        if (switch := interface.rope_switch) and len(ids) > switch:
+            # Keys from one side of the switch are of no use on the other.
+            cached, earliest = cached if cached > switch else 0, max(earliest, switch + 1)
+        after.append(_State(ids, len(ids), earliest))
         feeds[sequence._cache] = Feed(ids, cached, wanted)
 
-    if has_rings:
-        # If a run is interrupted, it may have overwritten a ring's older entries.
+    if has_rings or interface.rope_switch:
+        # If a run is interrupted, it may have overwritten the cache's older entries.
         for sequence in sequences:
             sequence._state = _State(sequence._state.ids)
     _cache_type(engine).fill(engine, feeds)

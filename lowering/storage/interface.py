@@ -54,6 +54,8 @@ class Interface(BaseModel, frozen=True, extra="forbid"):
     """Whether our kernels give a token the same logits, to the bit, alone or among a few."""
     vocabulary_size: PositiveInt
     maximum_context: PositiveInt
+    rope_switch: PositiveInt | None = None
+    """A sequence that passes this length has other rotary angles, and needs its cache anew."""
     parameter_count: PositiveInt
     loop_count: PositiveInt
     """With the parameters, this decides how much memory the graph takes without our kernels."""

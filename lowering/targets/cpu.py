@@ -19,6 +19,7 @@ from lowering.passes.fusions.fuse_gated_residual import fuse_gated_residual
 from lowering.passes.fusions.fuse_loop_gate import fuse_loop_gate
 from lowering.passes.fusions.fuse_normed_products import fuse_normed_products
 from lowering.passes.fusions.fuse_residuals import fuse_residuals
+from lowering.passes.fusions.join_loops import join_loops
 from lowering.passes.rounding.pad_rotary_table import pad_rotary_table
 from lowering.passes.weights.encode_weights import EVERY_TYPE, Encoding, encode_weights
 from lowering.passes.weights.pack_panels import pack_panels
@@ -35,6 +36,7 @@ def _passes(encoding: Encoding) -> list[Pass]:
         partial(add_in_place_caches, choose_type=choose_cache_type),
         partial(trim_positions, spare_slots=SPARE_SLOTS, padded_on_the_right=False),
         partial(pack_sequences, spare_slots=SPARE_SLOTS),
+        join_loops,
         round_caches,
         pack_panels,
         fuse_normed_products,

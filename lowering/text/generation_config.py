@@ -14,6 +14,7 @@ _SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repeti
 @dataclass(frozen=True)
 class _Ending:
     eos_token_id: int | list[int] | None = None
+    text_config: "_Ending | None" = None
 
 
 def collect_generation_config(folder: Path, tokenizer_end: int | None) -> TextFiles:
@@ -37,6 +38,7 @@ def with_end_tokens(document: Document, tokens: Iterable[int]) -> TextFiles:
 
 
 def _listed_ends(path: Path) -> list[int]:
-    listed = read_json(path, _Ending).eos_token_id
+    ending = read_json(path, _Ending)
+    listed = (ending.text_config or ending if ending.eos_token_id is None else ending).eos_token_id
     tokens = listed if isinstance(listed, list) else [listed]
     return [token for token in tokens if token is not None and token >= 0]

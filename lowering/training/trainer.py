@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -80,8 +81,10 @@ class Trainer:
         """The mean cross-entropy, and its unclipped gradient for each trainable tensor."""
         self._adam.finish()
         loss = self._backpropagation.run(batch_inputs(self.spec, ids, targets))
-        gradients = self._parameters.gradients
-        return loss, {stored: gradients[name].copy() for name, stored in self._trained.items()}
+        parts = defaultdict(list)  # a file may keep several of our weights in one tensor
+        for name, stored in self._trained.items():
+            parts[stored].append(self._parameters.gradients[name])
+        return loss, {stored: np.concatenate(rows) for stored, rows in parts.items()}
 
     def step(self, ids: ArrayLike, targets: ArrayLike) -> float:
         """Update the weights once, and return the loss from before the update."""

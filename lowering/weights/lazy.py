@@ -100,6 +100,18 @@ class Weight:
         """The same shape, unquantized, with `convert` applied to whichever rows are read."""
         return Weight(self.shape, dtype, lambda start, stop: convert(self.rows(start, stop)))
 
+    def section(self, first: int, count: int) -> "Weight":
+        """Give `count` of the rows, with their codes if they have any."""
+        shape = count, *self.shape[1:]
+        if (codes := self.quantization) is None:
+            return Weight(
+                shape, self.dtype, lambda start, stop: self.rows(first + start, first + stop)
+            )
+        moved = Quantization(
+            codes.layout, lambda start, stop: codes.rows(first + start, first + stop)
+        )
+        return Weight.quantized(shape, moved)
+
     def widened(self) -> "Weight":
         return self.mapped(lambda values: values.astype(FLOAT32, copy=False), FLOAT32)
 

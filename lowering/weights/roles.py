@@ -12,9 +12,12 @@ class Role(Enum):
     KEY = auto()
     VALUE = auto()
     ATTENTION_OUTPUT = auto()
+    ATTENTION_GATE = auto()
     GATE = auto()
     UP = auto()
     DOWN = auto()
+    SIDE_INPUT = auto()
+    """A matrix that brings anything else into the stream, such as a block's own embedding."""
 
     SCALE = auto()
     KEY_SCALE = auto()

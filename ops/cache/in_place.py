@@ -21,6 +21,7 @@ def CachedAttention(
     past_values: Tensor,
     mask: Tensor,
     window: int,
+    cap: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Append `key` and `value` to the cache, and attend to it. Returns the cache as well.
 
@@ -47,6 +48,7 @@ def CachedAttention(
         op.Gather(values, seen_at, axis=2),
         op.Gather(mask, seen, axis=1),
         window=window,
+        cap=cap,
     )
 
     newest = total - 1 - op.Mod(total - 1 - slots, slot_count)
@@ -55,7 +57,14 @@ def CachedAttention(
 
 
 def _cached_attention_rule(
-    query: Type, key: Type, value: Type, past_keys: Type, past_values: Type, mask: Type, window: int
+    query: Type,
+    key: Type,
+    value: Type,
+    past_keys: Type,
+    past_values: Type,
+    mask: Type,
+    window: int,
+    cap: float = 0,
 ) -> list[Type]:
     require(key == value, "the new keys and values are alike")
     _append_heads_rule(past_keys, key)

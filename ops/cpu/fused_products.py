@@ -11,14 +11,23 @@ from typing import Any
 
 import numpy as np
 from numpy.random import Generator
+from onnx import TensorProto
 
 from lowering.ops.cpu.panels import PANEL_LINEAR, PANEL_WIDTH, panel_count
 from lowering.ops.cpu.quantized_panels import QUANTIZED_LINEAR
 from lowering.ops.cpu.rotated_panels import ROTATED_LINEAR
 from lowering.ops.model.rowwise import RMS_NORM, SWIGLU
-from lowering.ops.record import Case, Op, Tensor, Type, own, require
+from lowering.ops.record import Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import normal, size
 from lowering.ops.traits import Cost, total
+
+
+def GatedUnit(gate: Tensor, up: Tensor, gelu: int) -> Tensor:
+    if op.Cast(gelu, to=TensorProto.BOOL):  # noqa: SIM108 - ONNX Script has no such expression
+        opened = own.GeGLU(gate, up)
+    else:
+        opened = own.SwiGLU(gate, up)
+    return opened
 
 
 # fmt: off
@@ -42,34 +51,38 @@ def RotatedResidual(
 
 
 def PanelGateUp(
-    x: Tensor, scale: Tensor, gate: Tensor, up: Tensor, epsilon: float, row_count: int
+    x: Tensor, scale: Tensor, gate: Tensor, up: Tensor,
+    epsilon: float, row_count: int, gelu: int = 0,
 ) -> Tensor:
     n = own.RMSNorm(x, scale, epsilon=epsilon)
-    return own.SwiGLU(
+    return own.GatedUnit(
         own.PanelLinear(n, gate, row_count=row_count),
         own.PanelLinear(n, up, row_count=row_count),
+        gelu=gelu,
     )
 
 
 def QuantizedGateUp(
     x: Tensor, scale: Tensor, gate: Tensor, up: Tensor,
-    epsilon: float, row_count: int, bits: int, span: int, offsets: int,
+    epsilon: float, row_count: int, bits: int, span: int, offsets: int, gelu: int = 0,
 ) -> Tensor:
     n = own.RMSNorm(x, scale, epsilon=epsilon)
-    return own.SwiGLU(
+    return own.GatedUnit(
         own.QuantizedLinear(n, gate, row_count=row_count, bits=bits, span=span, offsets=offsets),
         own.QuantizedLinear(n, up, row_count=row_count, bits=bits, span=span, offsets=offsets),
+        gelu=gelu,
     )
 
 
 def RotatedGateUp(
     x: Tensor, scale: Tensor, gate: Tensor, up: Tensor, balance: Tensor,
-    epsilon: float, row_count: int, bits: int, span: int,
+    epsilon: float, row_count: int, bits: int, span: int, gelu: int = 0,
 ) -> Tensor:
     n = own.RMSNorm(x, scale, epsilon=epsilon)
-    return own.SwiGLU(
+    return own.GatedUnit(
         own.RotatedLinear(n, gate, balance, row_count=row_count, bits=bits, span=span),
         own.RotatedLinear(n, up, balance, row_count=row_count, bits=bits, span=span),
+        gelu=gelu,
     )
 
 
@@ -130,8 +143,8 @@ def _with_residual(linear: Op, body: Callable[..., Any]) -> Op:
 def _gate_up(linear: Op, body: Callable[..., Any]) -> Op:
     def rule(x: Type, scale: Type, gate: Type, up: Type, *rest: Type, **given: Any) -> Any:
         require(scale.shape == (x.width,) and gate == up, "a scale as wide as x, and like matrices")
-        del given["epsilon"]
-        return linear.rule(x, gate, *rest, **given)
+        layout = {name: given[name] for name in given.keys() - {"epsilon", "gelu"}}
+        return linear.rule(x, gate, *rest, **layout)
 
     def cost(x: Type, scale: Type, gate: Type, *_: Type, row_count: int, **__: Any) -> Cost:
         each = linear.cost(x, gate, row_count=row_count)
@@ -140,7 +153,8 @@ def _gate_up(linear: Op, body: Callable[..., Any]) -> Op:
     def sample(random: Generator) -> Case:
         case = _normed_sample(linear, random)
         x, scale, panels, *rest = case.inputs
-        return Case([x, scale, panels, _another(panels), *rest], case.attributes)
+        gelu = {"gelu": 1} if random.random() < 0.3 else {}
+        return Case([x, scale, panels, _another(panels), *rest], {**case.attributes, **gelu})
 
     return replace(linear, body=body, rule=rule, cost=cost, sample=sample, matrices=("gate", "up"))
 
@@ -185,6 +199,14 @@ def _normed_sample(linear: Op, random: Generator) -> Case:
 _another = partial(np.flip, axis=1)
 """Gives another matrix of the same layout, by reversing the order of the panels' spans."""
 
+GATED_UNIT = replace(
+    SWIGLU,
+    body=GatedUnit,
+    rule=lambda gate, up, gelu: SWIGLU.rule(gate, up),
+    sample=lambda random: Case(SWIGLU.sample(random).inputs, {"gelu": int(random.integers(2))}),
+    kernels=frozenset(),
+    gradient=None,
+)
 PANEL_RESIDUAL = _with_residual(PANEL_LINEAR, PanelResidual)
 QUANTIZED_RESIDUAL = _with_residual(QUANTIZED_LINEAR, QuantizedResidual)
 ROTATED_RESIDUAL = _with_residual(ROTATED_LINEAR, RotatedResidual)

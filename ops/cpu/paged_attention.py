@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from lowering.ops.cache.in_place import CACHED_ATTENTION
 from lowering.ops.cpu.sequences import NO_SEQUENCES, require_table, sample_table
-from lowering.ops.model.attention import ATTENTION
+from lowering.ops.model.attention import ATTENTION, sample_cap
 from lowering.ops.record import CPU, Case, Op, Tensor, Type, op, own
 from lowering.ops.samples import normal, size
 from lowering.ops.traits import EVERY_TOKEN, PER_TOKEN, Window, attention_cost, free
@@ -51,10 +51,11 @@ def PagedAttention(
     sequences: Tensor,
     pages: Tensor,
     window: int,
+    cap: float = 0.0,
 ) -> Tensor:
     """Apply Attention to each sequence."""
     if op.Size(sequences) == 0:
-        attended = own.Attention(query, keys, values, mask, window=window)
+        attended = own.Attention(query, keys, values, mask, window=window, cap=cap)
     else:
         attended = op.Slice(query, [0], [0], [1])
         for index in range(op.Gather(op.Shape(sequences), 0)):
@@ -65,13 +66,21 @@ def PagedAttention(
                 own.ReadPages(values, held),
                 op.Expand(op.Constant(value_int=1), op.Concat([1], length, axis=0)),
                 window=window,
+                cap=cap,
             )
             attended = op.Concat(attended, one, axis=1)
     return attended
 
 
 def _paged_attention_rule(
-    query: Type, keys: Type, values: Type, mask: Type, sequences: Type, pages: Type, window: int
+    query: Type,
+    keys: Type,
+    values: Type,
+    mask: Type,
+    sequences: Type,
+    pages: Type,
+    window: int,
+    cap: float = 0,
 ) -> Type:
     require_table(sequences)
     ATTENTION.rule(query, _one_row_each(keys, query), _one_row_each(values, query), mask, window)
@@ -90,6 +99,7 @@ def CachedPagedAttention(
     pages: Tensor,
     window: int,
     spare_slots: int,
+    cap: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Apply CachedAttention to each sequence. No two may share a page that either appends to.
 
@@ -98,7 +108,7 @@ def CachedPagedAttention(
     """
     if op.Size(sequences) == 0:
         attended, keys, values = own.CachedAttention(
-            query, key, value, past_keys, past_values, mask, window=window
+            query, key, value, past_keys, past_values, mask, window=window, cap=cap
         )
     else:
         page_slots = op.Shape(past_keys, start=2, end=3)
@@ -117,6 +127,7 @@ def CachedPagedAttention(
                 own.ReadPages(values, held),
                 op.Expand(op.Constant(value_int=1), op.Concat([1], length, axis=0)),
                 window=window,
+                cap=cap,
             )
             attended = op.Concat(attended, one, axis=1)
             keys = own.WritePages(keys, held, own_keys)
@@ -136,6 +147,7 @@ def _cached_paged_attention_rule(
     pages: Type,
     window: int,
     spare_slots: int,
+    cap: float = 0,
 ) -> list[Type]:
     require_table(sequences)
     require_table(key_sequences)
@@ -172,7 +184,7 @@ def _packed_sample(random: Generator, rings: bool) -> Case:
         sample_table(random, appended, lengths),
         pages,
     ]
-    return Case(inputs, {"window": window, "spare_slots": spare})
+    return Case(inputs, {"window": window, "spare_slots": spare, **sample_cap(random)})
 
 
 def _paged_attention_sample(random: Generator) -> Case:
@@ -182,7 +194,7 @@ def _paged_attention_sample(random: Generator) -> Case:
     case = _packed_sample(random, rings=False)
     query, _, _, keys, values, mask, sequences, _, pages = case.inputs
     inputs = [query, keys, values, mask, sequences, pages]
-    return Case(inputs, {"window": case.attributes["window"]})
+    return Case(inputs, {name: n for name, n in case.attributes.items() if name != "spare_slots"})
 
 
 def _cached_paged_attention_sample(random: Generator) -> Case:

@@ -62,10 +62,11 @@ def RoundedAttention(
     key_codes: Tensor,
     value_codes: Tensor,
     window: int,
+    cap: float = 0.0,
 ) -> Tensor:
     """Apply PagedAttention, to the codes if there are sequences."""
     if op.Size(sequences) == 0:
-        attended = own.Attention(query, keys, values, mask, window=window)
+        attended = own.Attention(query, keys, values, mask, window=window, cap=cap)
     else:
         width = op.Shape(keys, start=3)
         attended = own.PagedAttention(
@@ -76,6 +77,7 @@ def RoundedAttention(
             sequences,
             pages,
             window=window,
+            cap=cap,
         )
     return attended
 
@@ -94,11 +96,12 @@ def CachedRoundedAttention(
     past_value_codes: Tensor,
     window: int,
     spare_slots: int,
+    cap: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Apply CachedPagedAttention, to the codes if there are sequences."""
     if op.Size(sequences) == 0:
         attended, keys, values = own.CachedAttention(
-            query, key, value, past_keys, past_values, mask, window=window
+            query, key, value, past_keys, past_values, mask, window=window, cap=cap
         )
         key_codes, value_codes = op.Identity(past_key_codes), op.Identity(past_value_codes)
     else:
@@ -119,6 +122,7 @@ def CachedRoundedAttention(
             key_sequences,
             pages,
             window=window,
+            cap=cap,
             spare_slots=spare_slots,
         )
         # Rounding those caches again could move a code. So this appends the codes themselves.
@@ -133,6 +137,7 @@ def CachedRoundedAttention(
             key_sequences,
             pages,
             window=window,
+            cap=cap,
             spare_slots=spare_slots,
         )
     return attended, keys, values, key_codes, value_codes
@@ -146,9 +151,9 @@ def _require_codes(cache: Type, *pools: Type) -> None:
         require(pool.shape[1::2] == (cache.shape[1], cache.width + 1), "a step after each head")
 
 
-def _rounded_rule(*types: Type, window: int) -> Type | list[Type]:
+def _rounded_rule(*types: Type, **attributes: float) -> Type | list[Type]:
     _require_codes(types[1], *types[-2:])
-    return PAGED_ATTENTION.rule(*types[:-2], window=window)
+    return PAGED_ATTENTION.rule(*types[:-2], **attributes)
 
 
 def _cached_rounded_rule(*types: Type, **attributes: int) -> list[Type]:

@@ -4,12 +4,13 @@
 
 namespace lowering {
 
-RotaryOperands rotary_operands(const Call& call) {
+RotaryOperands rotary_operands(const Call& call, std::optional<Index> turned) {
   const Tensor x = call.input("x", 3), cos = call.input("cos", 3), sin = call.input("sin", 3);
   const Index heads = call.integer("head_count");
   call.require(divides(heads, x.shape[2]) && divides(2, x.shape[2] / heads),
                "head_count heads of an even width");
-  const Index pairs = x.shape[2] / heads / 2;
+  const Index head_width = x.shape[2] / heads, pairs = turned.value_or(head_width) / 2;
+  call.require(0 < pairs && 2 * pairs <= head_width, "no more channels to turn than a head has");
   call.require(cos.shape == Shape{x.shape[0], x.shape[1], pairs} && sin.shape == cos.shape,
                "a cosine and a sine for each token and pair");
   return {x, cos, sin, call.output(0, x.shape, x.type), x.shape[0] * x.shape[1], heads, pairs};

@@ -11,7 +11,8 @@ struct RotaryOperands {
   Tensor x, cos, sin, output;
   Index tokens, heads, pairs;
 };
-RotaryOperands rotary_operands(const Call& call);
+// `turned` is how many of each head's channels turn, if not all.
+RotaryOperands rotary_operands(const Call& call, std::optional<Index> turned = {});
 
 struct LoopGateOperands {
   Tensor x, weight, bias, output;

@@ -3,6 +3,7 @@
 A column is a token's place in its row of the batch, padding included. `mask` is [batch, columns],
 nonzero for real tokens, and covers the past and the new ones. Queries are the last columns. A query
 sees itself and the real tokens among the `window` - 1 columns before it; window 0 means all.
+A `cap` other than 0 is a soft cap on the scores.
 """
 
 import numpy as np
@@ -19,6 +20,9 @@ from lowering.ops.traits import (
     attention_cost,
     free,
 )
+
+SKIPS_OWN_VALUE = "skips_own_value"
+"""Marks an attention node whose queries give their own token's value no weight."""
 
 
 def SplitHeads(x: Tensor, head_count: int) -> Tensor:
@@ -43,7 +47,9 @@ def _split_heads_sample(random: Generator) -> Case:
     return Case([activations(random, heads * size(random, 20))], {"head_count": heads})
 
 
-def AttentionWeights(query: Tensor, keys: Tensor, mask: Tensor, window: int) -> Tensor:
+def AttentionWeights(
+    query: Tensor, keys: Tensor, mask: Tensor, window: int, cap: float = 0.0
+) -> Tensor:
     """[batch, key/value heads, the query heads that share one, tokens, columns]"""
     total = op.Squeeze(op.Shape(mask, start=1))
     columns = op.Range(0, total, 1)
@@ -59,10 +65,14 @@ def AttentionWeights(query: Tensor, keys: Tensor, mask: Tensor, window: int) -> 
     k = op.Unsqueeze(op.CastLike(op.Gather(keys, columns, axis=2), query), [2])
     scaled = q / op.Sqrt(op.CastLike(head_width, query))
     scores = op.MatMul(scaled, op.Transpose(k, perm=[0, 1, 2, 4, 3]))
+    if op.Cast(cap, to=TensorProto.BOOL):
+        scores = own.SoftCap(scores, cap=cap)
     return op.Softmax(scores + op.Where(visible, 0.0, op.Constant(value_float=-3e38)))
 
 
-def _attention_weights_rule(query: Type, keys: Type, mask: Type, window: int) -> Type:
+def _attention_weights_rule(
+    query: Type, keys: Type, mask: Type, window: int, cap: float = 0
+) -> Type:
     batch, heads, _, _ = keys.shape
     group, left_over = divmod(query.width, int(heads) * keys.width)
     require(not left_over, "query heads divide into groups")
@@ -71,7 +81,7 @@ def _attention_weights_rule(query: Type, keys: Type, mask: Type, window: int) ->
     return Type(query.dtype, (batch, heads, group, query.shape[1], mask.shape[1]))
 
 
-def _attention_weights_cost(query: Type, *_: Type, window: int) -> Cost:
+def _attention_weights_cost(query: Type, *_: Type, window: int, cap: float = 0) -> Cost:
     """Count the scores, which are half of attention's work."""
     return Cost(*(count // 2 for count in attention_cost(query, window=window)))
 
@@ -82,15 +92,23 @@ def _attention_weights_sample(random: Generator) -> Case:
     return Case([query, keys, mask], case.attributes)
 
 
-def Attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, window: int) -> Tensor:
+def Attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, window: int, cap: float = 0.0
+) -> Tensor:
     """`keys` and `values` are [batch, heads, slots, head_width], with column c in slot c."""
     v = op.Unsqueeze(op.CastLike(op.Slice(values, [0], op.Shape(mask, start=1), [2]), query), [2])
-    attended = op.MatMul(own.AttentionWeights(query, keys, mask, window=window), v)
+    attended = op.MatMul(own.AttentionWeights(query, keys, mask, window=window, cap=cap), v)
     return op.Reshape(op.Transpose(attended, perm=[0, 3, 1, 2, 4]), op.Shape(query), allowzero=1)
 
 
 def AttentionGradient(
-    d: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, window: int
+    d: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    window: int,
+    cap: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The probabilities are worked out again, since keeping them takes tokens² memory a block."""
     columns = op.Range(0, op.Squeeze(op.Shape(mask, start=1)), 1)
@@ -103,9 +121,13 @@ def AttentionGradient(
     v = op.Unsqueeze(op.CastLike(op.Gather(values, columns, axis=2), query), [2])
 
     # Depending on d keeps this from being merged with the forward pass's own.
-    probabilities = own.AttentionWeights(op.Reshape(query, op.Shape(d)), keys, mask, window=window)
+    again = op.Reshape(query, op.Shape(d))
+    probabilities = own.AttentionWeights(again, keys, mask, window=window, cap=cap)
     weighted = probabilities * op.MatMul(d_out, op.Transpose(v, perm=[0, 1, 2, 4, 3]))
     d_scores = weighted - probabilities * op.ReduceSum(weighted, [4])
+    if op.Cast(cap, to=TensorProto.BOOL):
+        scores = op.MatMul(op.Reshape(q, op.Shape(d_out)), op.Transpose(k, perm=[0, 1, 2, 4, 3]))
+        d_scores = own.SoftCapGradient(d_scores, scores, cap=cap)
     d_q = op.MatMul(d_scores, k) / root
     d_k = op.MatMul(op.Transpose(d_scores, perm=[0, 1, 2, 4, 3]), q)
     d_v = op.MatMul(op.Transpose(probabilities, perm=[0, 1, 2, 4, 3]), d_out)
@@ -118,7 +140,9 @@ def AttentionGradient(
     )
 
 
-def _attention_rule(query: Type, keys: Type, values: Type, mask: Type, window: int) -> Type:
+def _attention_rule(
+    query: Type, keys: Type, values: Type, mask: Type, window: int, cap: float = 0
+) -> Type:
     require(keys == values, "keys and values are alike")
     _attention_weights_rule(query, keys, mask, window)
     return query
@@ -138,7 +162,12 @@ def _attention_sample(random: Generator) -> Case:
     holes = random.random((batch, total)) < random.choice([0, 0, 0.2])
     mask = np.where((np.arange(total) < padding) | holes, 0, 1)
     window = size(random, 200) if random.random() < 0.5 else 0
-    return Case([query, keys, values, mask], {"window": window})
+    return Case([query, keys, values, mask], {"window": window, **sample_cap(random)})
+
+
+def sample_cap(random: Generator) -> dict[str, float]:
+    """Draw the attribute, or leave it out."""
+    return {"cap": random.choice([2.0, 50.0]).item()} if random.random() < 0.25 else {}
 
 
 ATTENTION_WEIGHTS = Op(

@@ -1,9 +1,11 @@
-"""Ops that treat each token by itself: RMSNorm, Rotary and SwiGLU."""
+"""Ops that treat each token by itself: norms, rotations and gated units."""
+
+from dataclasses import replace
 
 import numpy as np
 from numpy.random import Generator
 
-from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, require
+from lowering.ops.record import CPU, CUDA, Case, Op, Tensor, Type, op, own, require
 from lowering.ops.samples import activations, normal, size
 from lowering.ops.traits import (
     PER_TOKEN,
@@ -62,6 +64,30 @@ def _rotary_sample(random: Generator) -> Case:
     return Case([x, np.cos(angles), np.sin(angles)], {"head_count": heads})
 
 
+def PartialRotary(x: Tensor, cos: Tensor, sin: Tensor, head_count: int, turned: int) -> Tensor:
+    """Apply Rotary to the first `turned` channels of each head, and keep the rest."""
+    return op.RotaryEmbedding(x, cos, sin, num_heads=head_count, rotary_embedding_dim=turned)
+
+
+def PartialRotaryGradient(
+    d: Tensor, x: Tensor, cos: Tensor, sin: Tensor, head_count: int, turned: int
+) -> Tensor:
+    return own.PartialRotary(d, cos, op.Neg(sin), head_count=head_count, turned=turned)
+
+
+def _partial_rotary_rule(x: Type, cos: Type, sin: Type, head_count: int, turned: int) -> Type:
+    require(x.width % (2 * head_count) == 0 and turned <= x.width // head_count, "whole heads")
+    _rotary_rule(x.with_width(head_count * turned), cos, sin, head_count)
+    return x
+
+
+def _partial_rotary_sample(random: Generator) -> Case:
+    case = _rotary_sample(random)
+    x, cos, sin = case.inputs
+    pairs = size(random, cos.shape[2])
+    return Case([x, cos[..., :pairs], sin[..., :pairs]], {**case.attributes, "turned": 2 * pairs})
+
+
 def SwiGLU(gate: Tensor, up: Tensor) -> Tensor:
     return gate * op.Sigmoid(gate) * up
 
@@ -71,6 +97,19 @@ def SwiGLUGradient(d: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]
     d_shared = d * share
     d_up = d_shared * gate
     return (d_shared + d_up * (1.0 - share)) * up, d_up
+
+
+def GeGLU(gate: Tensor, up: Tensor) -> Tensor:
+    return op.Gelu(gate, approximate="tanh") * up
+
+
+def GeGLUGradient(d: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """That form of GELU is x * sigmoid(a * x + b * x³)."""
+    x = op.Reshape(gate, op.Shape(d))
+    cubic = 0.0713548163 * x * x
+    share = op.Sigmoid(x * (1.59576912 + cubic))
+    d_up = d * share * x
+    return (d * share + d_up * (1.0 - share) * (1.59576912 + 3.0 * cubic)) * up, d_up
 
 
 def _swiglu_rule(gate: Type, up: Type) -> Type:
@@ -115,4 +154,13 @@ SWIGLU = Op(
     cost=per_channel(3),
     kernels=CPU,
     gradient=SwiGLUGradient,
+)
+GEGLU = replace(SWIGLU, body=GeGLU, gradient=GeGLUGradient)
+PARTIAL_ROTARY = replace(
+    ROTARY,
+    body=PartialRotary,
+    rule=_partial_rotary_rule,
+    sample=_partial_rotary_sample,
+    kernels=CPU,
+    gradient=PartialRotaryGradient,
 )

@@ -34,6 +34,7 @@ def GroupAttention(
     query_heads: int,
     heads: int,
     window: int,
+    cap: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As CachedAttention, for rows padded on the right. No window is written as -1.
 
@@ -50,6 +51,7 @@ def GroupAttention(
         num_heads=query_heads,
         kv_num_heads=heads,
         local_window_size=window,
+        softcap=cap,
     )
     return attended, keys, values
 
@@ -126,6 +128,8 @@ def SharedAttention(
     columns: Tensor,
     query_heads: int,
     heads: int,
+    window: int = -1,
+    cap: float = 0.0,
 ) -> Tensor:
     """Attend to a cache that another node has filled, by appending no keys to it."""
     nothing = op.Slice(
@@ -143,6 +147,8 @@ def SharedAttention(
         columns,
         num_heads=query_heads,
         kv_num_heads=heads,
+        local_window_size=window,
+        softcap=cap,
     )
     return attended
 
@@ -169,6 +175,7 @@ def RotaryGroupAttention(
     query_heads: int,
     heads: int,
     window: int,
+    cap: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """GroupAttention on query, key and value side by side, the first two not yet rotated."""
     attended, keys, values = microsoft.GroupQueryAttention(
@@ -184,6 +191,7 @@ def RotaryGroupAttention(
         num_heads=query_heads,
         kv_num_heads=heads,
         local_window_size=window,
+        softcap=cap,
         do_rotary=1,
     )
     return attended, keys, values
@@ -198,7 +206,7 @@ def _rotary_group_attention_rule(
 
 
 def _rotary_group_attention_cost(
-    joined: Type, keys: Type, *_: Type, query_heads: int, heads: int, window: int
+    joined: Type, keys: Type, *_: Type, query_heads: int, heads: int, window: int, cap: float = 0
 ) -> Cost:
     query, turned = (joined.with_width(n * keys.width) for n in (query_heads, query_heads + heads))
     return total([attention_cost(query, window=window), ROTARY.cost(turned)])

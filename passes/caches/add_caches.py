@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 import onnx_ir as ir
 
 from lowering.graph.editing import add_input, nodes_of, replace
+from lowering.graph.types import reach_of
 from lowering.ops.cache.in_place import APPEND_HEADS, CACHED_ATTENTION
 from lowering.ops.model.attention import ATTENTION, SPLIT_HEADS
 from lowering.ops.record import Type
-from lowering.ops.standard import type_of
+from lowering.ops.standard import attributes_of, type_of
+from lowering.ops.traits import Window
 
 _HALVES = ("key", "value")
 
@@ -37,12 +39,22 @@ def add_in_place_caches(model: ir.Model, choose_type: Callable[[ir.Graph], ir.Da
             _add_past(graph, index, half, split, dtype, f"slots_{index}")
             for half, split in zip(_HALVES, splits, strict=True)
         ]
-        window = attention.attributes.get_int("window")
-        cached = replace(attention, CACHED_ATTENTION, query, *new, *pasts, mask, window=window)
+        inputs = query, *new, *pasts, mask
+        cached = replace(attention, CACHED_ATTENTION, *inputs, **attributes_of(attention))
         for half, split, present in zip(_HALVES, splits, cached.outputs[1:], strict=True):
             split.outputs[0].replace_all_uses_with(present)
             graph.remove(split, safe=True)
             _add_present(graph, index, half, present)
+
+
+def ring_window(writer: ir.Node) -> int | None:
+    """Return the window that a node's cache can be a ring of, or None if it needs every token.
+
+    It does if another node attends to it, as that one would find a long run's first keys gone.
+    """
+    if not isinstance(reach_of(writer), Window) or any(x.uses() for x in writer.outputs[1:]):
+        return None
+    return writer.attributes.get_int("window") or None
 
 
 def type_of_caches(graph: ir.Graph) -> ir.DataType:

@@ -14,7 +14,7 @@ from lowering.ops.catalog import record_of
 from lowering.ops.cpu.rounded_attention import HEAD_WIDTHS
 from lowering.ops.model.attention import ATTENTION
 from lowering.ops.model.linear import LINEAR
-from lowering.ops.model.rowwise import RMS_NORM, ROTARY
+from lowering.ops.model.rowwise import PARTIAL_ROTARY, RMS_NORM, ROTARY
 from lowering.ops.standard import type_of
 from lowering.quantizer.groups import Floats
 from lowering.weights.lazy import FLOAT32, WeightTensor
@@ -33,9 +33,9 @@ def choose_rounded_caches(model: ir.Model) -> None:
         op, x, last = record_of(node), node.inputs[0], node.inputs[-1]
         if op is LINEAR and record_of(norm := producer_of(x)) is RMS_NORM:
             return row_sizes(last, norm.inputs[1])
-        if op not in (ROTARY, RMS_NORM) and node.op_type != "Add":
+        if op not in (ROTARY, PARTIAL_ROTARY, RMS_NORM) and node.op_type != "Add":
             return None
-        if (before := sizes(x)) is None or op is ROTARY:
+        if (before := sizes(x)) is None or op in (ROTARY, PARTIAL_ROTARY):
             return before
         if last is None or not isinstance(last.const_value, WeightTensor):
             return None

@@ -8,7 +8,7 @@ from lowering.ops.model.linear import EMBEDDING
 
 
 def move_padding(model: ir.Model, to_the_left: bool) -> None:
-    ids, mask, positions = model.graph.inputs
+    ids, mask, positions, *_ = model.graph.inputs
     given = ids, positions, mask
     moved = insert_before(model.graph[0], MOVE_PADDING, *given, to_the_left=int(to_the_left))
     read_instead(given, moved)
@@ -21,10 +21,10 @@ def move_padding_on_device(model: ir.Model) -> None:
 
     A GPU cannot raise an error, so a misplaced token is embedded as NaN.
     """
-    ids, mask, positions = model.graph.inputs
+    ids, mask, positions, *_ = model.graph.inputs
     placed = insert_before(model.graph[0], PLACE_TOKENS, ids, positions, mask)
     read_instead((ids, positions), placed)
-    (embedding,) = nodes_of(model.graph, EMBEDDING)
+    embedding, *_ = nodes_of(model.graph, EMBEDDING)
     checked = insert_after(embedding, "Add", *embedding.outputs, placed.outputs[3])
     read_instead(embedding.outputs, checked)
 

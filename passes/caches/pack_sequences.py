@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from lowering.graph.editing import add_initializer, replace, set_type
+from lowering.graph.editing import add_optional_input, replace
 from lowering.ops.cache.in_place import CACHED_ATTENTION
 from lowering.ops.catalog import record_of
 from lowering.ops.cpu.paged_attention import CACHED_PAGED_ATTENTION, NO_PAGES, PAGED_ATTENTION
@@ -17,6 +17,7 @@ from lowering.ops.model.attention import ATTENTION
 from lowering.ops.model.positions import LAST_POSITIONS
 from lowering.ops.record import Dimension, Type
 from lowering.ops.standard import attributes_of, type_of
+from lowering.passes.caches.add_caches import ring_window
 
 
 def pack_sequences(model: ir.Model, spare_slots: int) -> None:
@@ -35,7 +36,10 @@ def pack_sequences(model: ir.Model, spare_slots: int) -> None:
             replace(node, PAGED_ATTENTION, *inputs, table, pages, **attributes_of(node))
         elif op is CACHED_ATTENTION:
             queries, keys = (tables[_tokens(value)] for value in inputs[:2])
-            attributes = attributes_of(node) | {"spare_slots": spare_slots}
+            # With a spare slot for each token of the context, a cache never wraps.
+            wraps = ring_window(node) or not node.attributes.get_int("window")
+            spare = spare_slots if wraps else int(graph.metadata_props["maximum_context"])
+            attributes = attributes_of(node) | {"spare_slots": spare}
             replace(node, CACHED_PAGED_ATTENTION, *inputs, queries, keys, pages, **attributes)
 
 
@@ -46,7 +50,5 @@ def _tokens(value: ir.Value | None) -> Dimension:
 def _add_table(
     graph: ir.Graph, name: str, default: NDArray[np.int64], width: Dimension
 ) -> ir.Value:
-    table = add_initializer(graph, name, ir.Tensor(default))
-    set_type(table, Type(ir.DataType.INT64, ("sequence_count", width)))
-    graph.inputs.append(table)
-    return table
+    table = Type(ir.DataType.INT64, ("sequence_count", width))
+    return add_optional_input(graph, name, default, table)

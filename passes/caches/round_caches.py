@@ -5,7 +5,7 @@ Each is an optional input `past_key_values.N.*_codes`, with an output `present.N
 
 import onnx_ir as ir
 
-from lowering.graph.editing import add_initializer, nodes_of, replace, set_type
+from lowering.graph.editing import add_optional_input, nodes_of, replace
 from lowering.ops.cpu.paged_attention import CACHED_PAGED_ATTENTION, PAGED_ATTENTION
 from lowering.ops.cpu.rounded_attention import CACHED_ROUNDED_ATTENTION, ROUNDED_ATTENTION, no_codes
 from lowering.ops.record import Type
@@ -35,7 +35,5 @@ def round_caches(model: ir.Model) -> None:
 def _add_pool(graph: ir.Graph, past: ir.Value | None) -> ir.Value:
     assert past is not None
     empty = no_codes(type_of(past))
-    pool = add_initializer(graph, f"{past.name}_codes", ir.Tensor(empty))
-    set_type(pool, Type(ir.DataType.INT8, ("pages", empty.shape[1], "page_slots", empty.shape[3])))
-    graph.inputs.append(pool)
-    return pool
+    pool = Type(ir.DataType.INT8, ("pages", empty.shape[1], "page_slots", empty.shape[3]))
+    return add_optional_input(graph, f"{past.name}_codes", empty, pool)

@@ -12,15 +12,17 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from lowering.graph.editing import add_initializer, infer_types, insert_before, nodes_of
+from lowering.graph.editing import add_optional_input, infer_types, insert_before, nodes_of
 from lowering.graph.types import reach_of
 from lowering.ops.cache.in_place import CACHED_ATTENTION
 from lowering.ops.cache.padding import LAST_REAL_POSITIONS
 from lowering.ops.catalog import OPS
 from lowering.ops.model.attention import ATTENTION
 from lowering.ops.model.positions import LAST_POSITIONS
+from lowering.ops.record import Type
 from lowering.ops.standard import type_of
 from lowering.ops.traits import EVERY_TOKEN, Window
+from lowering.passes.caches.add_caches import ring_window
 from lowering.passes.caches.move_padding import last_places
 
 _EVERY_POSITION = math.inf
@@ -39,10 +41,9 @@ def trim_positions(model: ir.Model, spare_slots: int, padded_on_the_right: bool)
     """
     graph = model.graph
     counts = [
-        add_initializer(graph, name, ir.Tensor(np.array(default, np.int64)))
+        add_optional_input(graph, name, np.array(default, np.int64), Type(ir.DataType.INT64, ()))
         for name, default in (("logit_count", 1), ("tokens_to_follow", 0))
     ]
-    graph.inputs.extend(counts)
     attentions = nodes_of(graph, ATTENTION, CACHED_ATTENTION)
     margins, needs = _analyse(graph, spare_slots, set(attentions if padded_on_the_right else ()))
 
@@ -88,7 +89,7 @@ def _needs(node: ir.Node, margin: float, spare_slots: int) -> Iterator[_Need]:
         if value is None or type_of(value).shape[1:2] != ("tokens",):
             continue
         if index in stored:
-            window = node.attributes.get_int("window") or _EVERY_POSITION
+            window = ring_window(node) or _EVERY_POSITION
             yield index, value, max(margin, spare_slots) + window - 1
         else:
             yield index, value, margin

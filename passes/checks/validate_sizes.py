@@ -48,7 +48,7 @@ def validate_sizes(settings: Settings) -> Iterator[Fault]:
             product = " x ".join(f"{{{field}}}" for field in fields)
             yield settings.fault(f"{product} is over the limit of {limit}")
 
-    for field in ("rms_norm_epsilon", "rope_theta"):
+    for field in ("rms_norm_epsilon", "rope_theta", "window_rope_theta"):
         number = settings.values.get(field)
         if number is not None and not _SMALLEST_NUMBER <= number <= _LARGEST_NUMBER:
             yield settings.fault(f"{{{field}}} is not a finite, positive float32 number")

@@ -27,7 +27,7 @@ def validate_windows(settings: Settings, policy: WindowPolicy) -> Iterator[Fault
 
     if looped and values.get("loop_window", 0) is None:
         yield fault("{loop_count} needs a {loop_window:name}")
-    if looped and settings.size("sliding_window"):
+    if looped and settings.size("loop_window") and settings.size("sliding_window"):
         yield fault("{sliding_window} has no defined meaning with {loop_count}")
 
     if windowed_blocks:

@@ -19,16 +19,20 @@ from lowering.ops.onnxruntime.attention import (
 )
 from lowering.ops.onnxruntime.products import ADD_NORM, CONTRIB_LINEAR
 from lowering.ops.record import Op
-from lowering.ops.standard import type_of
+from lowering.ops.standard import attributes_of, type_of
+from lowering.passes.caches.add_caches import type_of_caches
 from lowering.passes.caches.move_padding import last_places
 
 
 def use_contrib_ops(model: ir.Model, on_device: bool) -> None:
     graph = model.graph
     attentions = nodes_of(graph, CACHED_ATTENTION, ATTENTION)
-    cache = type_of(attentions[0].inputs[3])
-    lacking = on_device and cache.dtype == ir.DataType.FLOAT
-    _check_head_width(cache.width, on_our_kernel=lacking or bool(nodes_of(graph, LOOP_ATTENTION)))
+    lacking = on_device and type_of_caches(graph) == ir.DataType.FLOAT
+    on_our_kernel = lacking or bool(nodes_of(graph, LOOP_ATTENTION))
+    for node in attentions:
+        _check_head_width(type_of(node.inputs[-2]).width, on_our_kernel)
+        if lacking:
+            _check_fits_our_kernel(node)
     (columns,) = insert_before(attentions[0], COLUMN_COUNT, attentions[0].inputs[-1]).outputs
     appending, last = FLOAT_GROUP_ATTENTION if lacking else GROUP_ATTENTION, last_places(graph)
     for node in attentions:
@@ -48,19 +52,29 @@ def _check_head_width(width: int, on_our_kernel: bool) -> None:
     if on_our_kernel and width > WIDEST_CUDA_HEAD:
         raise LoweringError(
             f"the head width ({width}) is over {WIDEST_CUDA_HEAD}, the most that the target 'cuda' "
-            "takes in a looped model or in float32"
+            "takes in IQuest's loop or in float32"
+        )
+
+
+def _check_fits_our_kernel(node: ir.Node) -> None:
+    if "cap" in node.attributes or node.op_type == ATTENTION.name:
+        feature = "capped scores" if "cap" in node.attributes else "a cache that is read twice"
+        raise LoweringError(
+            f"in float32, the target 'cuda' has no attention with {feature}; use the precision "
+            "bf16 or fp16"
         )
 
 
 def _replace_attention(node: ir.Node, appending: Op, *lengths: ir.Value) -> None:
     *tensors, _mask = node.inputs
     query, cache = type_of(tensors[0]), type_of(tensors[-1])
-    heads = {"query_heads": query.width // cache.width, "heads": cache.shape[1]}
-    if node.op_type == ATTENTION.name:
-        replace(node, SHARED_ATTENTION, *tensors, *lengths, **heads)
-    else:
-        window = node.attributes.get_int("window") or -1
-        replace(node, appending, *tensors, *lengths, **heads, window=window)
+    attributes = attributes_of(node) | {
+        "query_heads": query.width // cache.width,
+        "heads": cache.shape[1],
+        "window": node.attributes.get_int("window") or -1,
+    }
+    op = SHARED_ATTENTION if node.op_type == ATTENTION.name else appending
+    replace(node, op, *tensors, *lengths, **attributes)
 
 
 def _fuse_residual(norm: ir.Node) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from lowering.graph.editing import insert_before, nodes_of, replace, take_over
 from lowering.ops.catalog import OPS, record_of
 from lowering.ops.cpu.fused_products import GATE_UP, QUERY_KEY_VALUE
-from lowering.ops.model.rowwise import RMS_NORM, SWIGLU
+from lowering.ops.model.rowwise import GEGLU, RMS_NORM, SWIGLU
 from lowering.ops.standard import attributes_of, type_of
 
 
@@ -41,15 +41,17 @@ def _are_like_products(nodes: list[ir.Node]) -> bool:
 def _fuse_gate_up(norm: ir.Node, products: list[ir.Node]) -> bool:
     outputs = [product.outputs[0] for product in products]
     readers = {use.node for output in outputs for use in output.uses()}
-    if [record_of(reader) for reader in readers] != [SWIGLU]:
+    if [record_of(reader) for reader in readers] not in ([SWIGLU], [GEGLU]):
         return False
-    (swiglu,) = readers
-    if set(swiglu.inputs) != set(outputs) or any(one.is_graph_output() for one in outputs):
+    (unit,) = readers
+    if set(unit.inputs) != set(outputs) or any(one.is_graph_output() for one in outputs):
         return False
-    gate, up = swiglu.predecessors()
+    gate, up = unit.predecessors()
     inputs = *norm.inputs, gate.inputs[1], *up.inputs[1:]
     attributes = attributes_of(norm) | attributes_of(gate)
-    replace(swiglu, GATE_UP[OPS[gate.op_type]], *inputs, **attributes)
+    if record_of(unit) is GEGLU:
+        attributes["gelu"] = 1
+    replace(unit, GATE_UP[OPS[gate.op_type]], *inputs, **attributes)
     assert norm.graph is not None
     norm.graph.remove(products, safe=True)
     return True

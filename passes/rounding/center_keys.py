@@ -1,7 +1,8 @@
 """Take a large bias back out of the keys, before they are rounded to 16 bits. This is exact.
 
-Taking one vector from every key changes no softmax. A bias of hundreds, as some Qwen models have,
-would leave few bits for what tells keys apart. In channels that turn slowly, little of it is left.
+Taking one vector from every key changes no softmax of uncapped scores. A bias of hundreds, as some
+Qwen models have, would leave few bits for what tells keys apart. In channels that turn slowly,
+little of it is left.
 """
 
 import onnx_ir as ir
@@ -21,7 +22,8 @@ def center_keys(model: ir.Model) -> None:
     for rotary in nodes_of(model.graph, ROTARY):
         add = producer_of(rotary.inputs[0])
         bias = add.inputs[-1]
-        if role_of(bias) is Role.KEY_BIAS and blurs_keys(weight_of(bias)):
+        capped = any("cap" in reader.attributes for reader in rotary.successors())
+        if role_of(bias) is Role.KEY_BIAS and not capped and blurs_keys(weight_of(bias)):
             centered = insert_after(rotary, "Sub", *rotary.outputs, bias)
             read_instead(rotary.outputs, centered)
             keep_wide(*rotary.predecessors(), rotary, centered)

@@ -4,7 +4,7 @@ import functools
 import numpy as np
 import pytest
 from loud_channels import PLACES, SPEC, with_loud_channels
-from models import RUNTIMES, drawn, save_checkpoint
+from models import RUNTIMES, drawn, reference_logits, save_checkpoint
 from small_decoder import as_weight, model_of
 
 import lowering
@@ -14,7 +14,7 @@ from lowering.passes.weights.encode_weights import Encoding, encode_weights, mat
 from lowering.quantizer.outliers import find_outliers
 from lowering.quantizer.rows import quantize
 from lowering.readers.loading import open_source, source_weights
-from lowering.tools.verify.reference import Reference
+from lowering.tools.verify.operations import Operations
 from lowering.weights.layouts import Layout
 
 IDS = np.random.default_rng(1).integers(97, size=40).tolist()
@@ -81,12 +81,7 @@ def test_separate_columns_leave_the_cache_in_float16():
 
 
 def true_logits(spec, weights):
-    reference, inputs = Reference(spec.decoder(), weights), {}
-    x = reference.embed(IDS)
-    for loop in range(spec.loop_count):
-        for block in range(spec.block_count):
-            x = reference.block(x, loop, block, inputs.setdefault(block, x))
-    return reference.logits(x)
+    return reference_logits(spec, Operations(weights), IDS)
 
 
 def as_q4_0(weight):

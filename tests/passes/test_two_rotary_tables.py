@@ -16,7 +16,7 @@ from lowering.readers.family import all_families
 class TwoThetas(Spec):
     def attention(self, block):
         plain = super().attention(block)
-        return replace(plain, rope=plain.rope._replace(theta=10.0)) if block else plain
+        return replace(plain, rope=replace(plain.rope, theta=10.0)) if block else plain
 
 
 @pytest.mark.parametrize("head_width", [16, 24], ids=["joined", "padded"])

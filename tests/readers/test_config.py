@@ -17,7 +17,7 @@ SLIDING = ["sliding_attention"] * 2
 
 REFUSED = [
     ({"model_type": ...}, "model_type is missing"),
-    ({"model_type": "gemma2"}, "model_type ('gemma2') is not supported"),
+    ({"model_type": "gemma3n"}, "model_type ('gemma3n') is not supported"),
     ({"hidden_act": "gelu"}, "hidden_act ('gelu')"),
     ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config ('fp8')"),
     ({"quantization": {"bits": 4}}, "quantization ({'bits': 4})"),
@@ -137,13 +137,11 @@ def test_no_value_of_any_type_gives_a_traceback(config_file, model_type):
 REASONS = {
     "awq-llama-2-7b": ["quantization_config ('awq')"],
     "deepseek-v3.1": ["deepseek_v3", "latent attention", "experts", "fp8"],
-    "devstral-2-123b-fp8": ["ministral3", "fp8"],
-    "gemma-2-9b": ["gemma2", "soft cap", "gelu"],
+    "devstral-2-123b-fp8": ["fp8"],
     "gptq-llama-2-7b": ["quantization_config ('gptq')"],
     "internlm2.5-7b": ["internlm2"],
     "mixtral-8x7b": ["mixtral", "mixture of experts"],
     "mlx-4bit-iquest-loop-instruct": ["quantized by MLX"],
-    "phi-3-mini-128k": ["phi3"],
 }
 published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published configs are absent")
 

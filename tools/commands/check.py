@@ -4,20 +4,25 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lowering.tools.commands.options import Revision, Source, WindowPolicy
+from lowering.tools.commands.options import Loops, Revision, Source, WindowPolicy
 
 if TYPE_CHECKING:
     from lowering.model.decoder import Decoder
 
 
-def check(source: Source, window_policy: WindowPolicy = "exact", revision: Revision = None) -> None:
+def check(
+    source: Source,
+    window_policy: WindowPolicy = "exact",
+    revision: Revision = None,
+    loops: Loops = None,
+) -> None:
     """Validate a config or a checkpoint, and print its shape, size and cache cost."""
     from rich.filesize import decimal
 
     from lowering.passes.caches.choose_cache_type import cache_type
     from lowering.readers.loading import open_source, source_weights
 
-    opened, spec = open_source(source, window_policy, revision)
+    opened, spec = open_source(source, window_policy, revision, loops)
     decoder, value_bytes = spec.decoder(), opened.config.weight_type.itemsize
     if opened.tensors is None or opened.remote:
         size, tensors = decoder.parameter_count() * value_bytes, "not read"
@@ -36,13 +41,20 @@ def check(source: Source, window_policy: WindowPolicy = "exact", revision: Revis
 
 
 def _shape(decoder: "Decoder") -> Iterator[tuple[str, str]]:
-    loops = f", run {decoder.loop_count} times" if decoder.loop_count > 1 else ""
+    from lowering.model.parts.norm import Norm
+
+    looped = len({visit.block for visit in decoder.visits() if visit.loop})
+    which = "" if looped == len(decoder.blocks) else f"of which {looped} "
+    loops = f", {which}run {decoder.loop_count} times" if looped else ""
     yield "architecture", decoder.architecture
     yield "blocks", f"{len(decoder.blocks)}{loops}"
 
     facts = defaultdict(list)
     for heading, text in dict.fromkeys(fact for part in decoder.parts() for fact in part.facts()):
         facts[heading].append(text)
+    for loop in decoder.schedule[1:2]:
+        if isinstance(loop.before, Norm):
+            facts["between loops"].append("the final norm")
     yield from ((heading, ", ".join(texts)) for heading, texts in facts.items())
 
     yield "context", str(decoder.maximum_context)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from lowering.choices import Precision, TargetName
-from lowering.tools.commands.options import Revision, Source, WindowPolicy
+from lowering.tools.commands.options import Loops, Revision, Source, WindowPolicy
 from lowering.tools.commands.streams import tell
 
 
@@ -31,6 +31,7 @@ def export(
         int | None, Option(metavar="SEED", help="Use seeded random weights, not the source's.")
     ] = None,
     revision: Revision = None,
+    loops: Loops = None,
     force: Annotated[bool, Option("--force", help="Replace an earlier export's files.")] = False,
 ) -> None:
     """Export a checkpoint as an ONNX model."""
@@ -66,6 +67,7 @@ def export(
             force=force,
             random_weights=random_weights,
             revision=revision,
+            loops=loops,
             calibrate=calibrate,
             calibration_text=calibration_text,
             progress=show_writing,

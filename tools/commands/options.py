@@ -18,6 +18,10 @@ Revision = Annotated[
     str | None,
     Option(metavar="R", show_default="main", help="A branch, tag or commit of a hub id."),
 ]
+Loops = Annotated[
+    int | None,
+    Option(metavar="N", show_default="the config's", help="How often Dory's middle blocks run."),
+]
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder made by export-onnx.")]
 WindowPolicy = Annotated[
     choices.WindowPolicy,

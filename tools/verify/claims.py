@@ -23,7 +23,9 @@ def manifest_notes(
 
 def manifest_faults(manifest: Manifest, claimed: BaseSpec, decoder: Decoder) -> Iterator[Fault]:
     """The runtime sizes its rings by the manifest, and no prompt need be long enough to show it."""
-    windows = decoder.windows()
-    true_rings = manifest.interface.rings.items() <= dict(enumerate(windows)).items()
-    if claimed.decoder().windows() != windows or not true_rings:
+    rings = {number: cache.window for number, cache in enumerate(decoder.caches())}
+    true_rings = manifest.interface.rings.items() <= rings.items()
+    if claimed.decoder().windows() != decoder.windows() or not true_rings:
         yield Fault(message="the manifest: its windows are not the source's")
+    if manifest.interface.rope_switch != decoder.rope_switch:
+        yield Fault(message="the manifest: its rope switches at another length than the source's")

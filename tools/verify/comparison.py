@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.model.decoder import Visit
 from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.arithmetic import FEWEST_FOR_MEDIAN, Errors, judge, measure
+from lowering.tools.verify.operations import runs
 from lowering.tools.verify.probe import Probe
 from lowering.tools.verify.products import judge_magnification
-from lowering.tools.verify.reference import Reference, runs
+from lowering.tools.verify.reference import Reference, Stage
 from lowering.tools.verify.report import Check, Place
 from lowering.tools.verify.rounding import Floats, Rounding
 from lowering.tools.verify.tracing import EMBEDDED, LOGITS, TRIMMED_LOGITS
@@ -28,8 +28,8 @@ class Comparison:
     rounding: Rounding
     probe: Probe
     store: ActivationStore
-    _latest: str = EMBEDDED
-    _first_inputs: dict[int, str] = field(default_factory=dict)
+    _streams: list[str] = field(default_factory=lambda: [EMBEDDED])
+    """The names of the residual stream so far."""
     _noises: list[NDArray[np.float64]] = field(default_factory=list)
     _magnifications: dict[str, list[NDArray[np.float64]]] = field(default_factory=dict)
     """For each matrix of the stage that is being judged, and each of its tokens."""
@@ -42,20 +42,18 @@ class Comparison:
             self._watch("token_embedding.weight", np.ones_like(exact[:1]))
         return self._judge("the embedding", None, errors)
 
-    def block(self, visit: Visit) -> tuple[Check, Edge | None]:
-        place = Place(visit.loop, visit.block)
-        given, actual = self.store.read(self._latest), self.store.read(place.output)
-        first_input = self.store.read(self._first_inputs.setdefault(visit.block, self._latest))
-        self._latest = place.output
-        x = self.decoded.enter(given, visit)
-        exact, rounded = (
-            twin.block(twin.enter(given, visit), *place, first_input) for twin in self._twins()
-        )
-        check = self._judge(str(place), place, measure(actual, exact, rounded, before=x))
-        return check, check_edge(self.decoded, place, x, first_input, exact, actual)
+    def block(self, ids: list[int], place: Place) -> tuple[Check, Edge | None]:
+        number, actual = len(self._streams) - 1, self.store.read(place.output)
+        true, noisy = (Stage(twin, number, ids, self._stream) for twin in self._twins())
+        exact, rounded = (stage.output(stage.window) for stage in (true, noisy))
+        check = self._judge(str(place), place, measure(actual, exact, rounded, before=true.input))
+        edge = check_edge(true, place, exact, actual)
+        self._magnifications.clear()  # the edge's products are no stage's
+        self._streams.append(place.output)
+        return check, edge
 
     def head(self) -> Check:
-        x, pieces = self.store.read(self._latest), []
+        x, pieces = self._stream(-1), []
         for run in runs(len(x), LOGIT_ROWS):
             exact, rounded = (twin.logits(x[run]) for twin in self._twins())
             errors = measure(self.store.read(LOGITS, run), exact, rounded)
@@ -73,11 +71,15 @@ class Comparison:
         return judge("the trimmed run", None, errors, parts)
 
     def _twins(self) -> tuple[Reference, Reference]:
-        exact = replace(self.decoded, watch=self._watch)
-        return exact, replace(self.decoded, rounding=self.rounding)
+        decoder, math = self.decoded.decoder, self.decoded.math
+        exact, rounded = replace(math, watch=self._watch), replace(math, rounding=self.rounding)
+        return Reference(decoder, exact), Reference(decoder, rounded)
+
+    def _stream(self, number: int) -> Floats:
+        return self.store.read(self._streams[number])
 
     def _watch(self, matrix: str, x: Floats) -> None:
-        if product := self.decoded.products.get(matrix):
+        if product := self.decoded.math.products.get(matrix):
             self._magnifications.setdefault(matrix, []).append(product.magnification(x))
 
     def _judge(self, subject: str, place: Place | None, errors: Errors) -> Check:

@@ -49,8 +49,9 @@ def tokens_past(window: int) -> int:
 
 
 def choose_probe(folder: Path, spec: BaseSpec, text: Path | None, tokens: int | None) -> Probe:
-    """Unless `tokens` says otherwise, the prompt passes the longest window."""
-    context, window = spec.maximum_context, max(window or 0 for window in spec.decoder().windows())
+    """Unless `tokens` says otherwise, the prompt passes every window and LongRoPE's switch."""
+    decoder, context = spec.decoder(), spec.maximum_context
+    window, switch = max(window or 0 for window in decoder.windows()), decoder.rope_switch or 0
     if context < 2:
         raise LoweringError(f"a context of {context} token is too short to verify")
     if tokens is not None and not 2 <= tokens <= context:
@@ -58,12 +59,13 @@ def choose_probe(folder: Path, spec: BaseSpec, text: Path | None, tokens: int | 
     ids = _text_ids(folder, text)
     if tokens is None:
         wanted = max(min(len(ids), _MOST_TEXT_TOKENS) or _SEEDED_TOKENS, 2)
-        wanted = max(wanted, window + tokens_past(window) if window else 0)
+        wanted = max(wanted, window + tokens_past(window) if window else 0, switch + 1)
         tokens = min(wanted, max(context - min(_STEPS, context // 4), window + 1))
     ids = ids[:tokens]
     prompt = ids + np.random.default_rng(0).integers(spec.vocabulary_size, size=tokens).tolist()
     checked_rows([prompt], spec.vocabulary_size)
-    return Probe(prompt[:tokens], len(ids), min(_STEPS, context - tokens))
+    end = min(switch, context) if tokens <= switch else context  # no step crosses the switch
+    return Probe(prompt[:tokens], len(ids), min(_STEPS, end - tokens))
 
 
 def _text_ids(folder: Path, text: Path | None) -> list[int]:

@@ -104,8 +104,8 @@ def _product(name: str, source: Mapping[str, Weight], stored: Stored) -> Product
 
 def _loud(name: str, source: Mapping[str, Weight], sizes: Floats) -> NDArray[np.bool_]:
     for reader, norm in _NORMS.items():
-        if name.endswith(f"{reader}.weight"):
-            scale = source[name.replace(f"{reader}.weight", f"{norm}.scale")]
+        scale = source.get(name.replace(f"{reader}.weight", f"{norm}.scale"))
+        if name.endswith(f"{reader}.weight") and scale:
             scales = np.abs(scale.widened().whole())
             limits = np.where(sizes < _WEAK * np.median(sizes), _LOUD_IF_WEAK, _LOUD)
             loud: NDArray[np.bool_] = scales > limits * np.median(scales[scales > 0])

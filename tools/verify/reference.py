@@ -1,52 +1,40 @@
-"""A decoder in plain NumPy, with no cache. It reads the parts' settings, and builds no node.
+"""A decoder in plain NumPy, with no cache. It reads the parts' settings, and builds no node."""
 
-Activations are [tokens, width]. A matrix is read a few rows at a time, and never kept.
-"""
-
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from lowering.model.decoder import Decoder, Visit
-from lowering.model.part import Rope
-from lowering.model.parts.attention import Attention
+from lowering.model.part import Part
+from lowering.model.parts.attention import Attention, BorrowingAttention
 from lowering.model.parts.block import Block
+from lowering.model.parts.block_embeddings import BlockEmbeddingGate, BlockEmbeddings
 from lowering.model.parts.ends import Embedding, Head
 from lowering.model.parts.feed_forward import GatedFeedForward
-from lowering.model.parts.gated_loop_attention import GatedLoopAttention
-from lowering.model.parts.norm import Norm
+from lowering.model.parts.gated_loop_attention import GatedLoopAttention, StreamGatedLoopAttention
+from lowering.model.parts.norm import FixedNorm, Gain, Norm
+from lowering.model.parts.normalized import (
+    NormalizedFeedForward,
+    OutputGatedAttention,
+    Reinjection,
+    SteppingBlock,
+)
+from lowering.model.parts.positions import PositionGrowth, Rope
+from lowering.model.parts.previous_token import PreviousToken
 from lowering.model.parts.projection import Projection
-from lowering.tools.verify.products import Product
+from lowering.tools.verify.operations import Operations, runs, sigmoid
 from lowering.tools.verify.rotary import speeds_and_amplitude
-from lowering.tools.verify.rounding import Floats, Rounding
-from lowering.weights.lazy import Weight
+from lowering.tools.verify.rounding import Floats
 
-_PIECE_ELEMENTS = 1 << 22
-_TOKENS_AT_ONCE = 512
-_EXACT = Rounding()
-_KNOWN = {Embedding, Block, Attention, GatedLoopAttention, GatedFeedForward, Head, Norm, Projection}
-
-
-def runs(count: int, longest: int) -> Iterator[slice]:
-    return (slice(start, min(start + longest, count)) for start in range(0, count, longest))
-
-
-def read_rows(weight: Weight) -> Iterator[tuple[slice, Floats]]:
-    """The same runs of rows for any two weights of one shape. A vector is a column."""
-    width = weight.shape[1] if len(weight.shape) > 1 else 1
-    for run in runs(weight.shape[0], max(_PIECE_ELEMENTS // width, 1)):
-        rows = weight.rows(run.start, run.stop)
-        yield run, rows.astype(np.float32, copy=False).reshape(-1, width)
-
-
-class Heads(NamedTuple):
-    """Each is [tokens, heads, head width]."""
-
-    query: Floats
-    key: Floats
-    value: Floats
+_KNOWN = {
+    *(Embedding, Head, Norm, FixedNorm, Gain, Projection, Rope, PositionGrowth),
+    *(Block, SteppingBlock, GatedFeedForward, NormalizedFeedForward),
+    *(Attention, BorrowingAttention, OutputGatedAttention),
+    *(GatedLoopAttention, StreamGatedLoopAttention, Reinjection, PreviousToken),
+    *(BlockEmbeddings, BlockEmbeddingGate),
+}
 
 
 def unknown_parts(decoder: Decoder) -> list[str]:
@@ -57,155 +45,193 @@ def unknown_parts(decoder: Decoder) -> list[str]:
 @dataclass(frozen=True)
 class Reference:
     decoder: Decoder
-    weights: Mapping[str, Weight]
-    rounding: Rounding = _EXACT
-    products: Mapping[str, Product] = field(default_factory=dict)
-    """For a quantized export: by the name of each matrix, how it is multiplied."""
-    watch: Callable[[str, Floats], None] = lambda matrix, x: None
-    """Is shown each product's input."""
+    math: Operations
+
+    @cached_property
+    def visits(self) -> list[Visit]:
+        return list(self.decoder.visits())
 
     def embed(self, ids: list[int]) -> Floats:
-        table = self.weights["token_embedding.weight"]
-        rows = {token: table.rows(token, token + 1)[0] for token in sorted(set(ids))}
-        x = self._round(np.array([rows[token] for token in ids], np.float32))
-        return self._times(x, self.decoder.embedding.multiplier)
-
-    def enter(self, x: Floats, visit: Visit) -> Floats:
-        """Apply what the schedule puts between the previous block and this one."""
-        if visit.before is None:
-            return x
-        assert isinstance(visit.before, Norm)
-        return self._norm(self._round(x), visit.before)
-
-    def block(self, x: Floats, loop: int, block: int, first_input: Floats) -> Floats:
-        """Compute a block. `first_input` is what it was given in the first loop."""
-        heads, first = self.heads(x, block), self.first_heads(first_input, loop, block)
-        return self.finish(x, self.mix(heads, first, block, self.window(loop, block)), block)
+        embedding = self.decoder.embedding
+        return self.math.times(self.math.look_up(ids, embedding.name), embedding.multiplier)
 
     def logits(self, x: Floats) -> Floats:
         head = self.decoder.head
-        matrix = "token_embedding" if head.tied else "language_model_head"
-        return self._times(self._project(self._norm(x, head.norm), matrix), head.multiplier)
+        logits = self.apply(x, "", head.norm, head.projection, head.gain)
+        return self.math.cap(self.math.times(logits, head.multiplier), head.cap)
 
-    def is_gated(self, block: int) -> bool:
-        """Whether the block's later loops also attend to its first."""
-        return isinstance(self._attention(block), GatedLoopAttention)
+    def apply(self, x: Floats, prefix: str, *parts: Part | None) -> Floats:
+        """Put each token through the parts that need nothing but their input and their weights."""
+        math = self.math
+        for part in parts:
+            match part:
+                case Norm(name, width, epsilon):
+                    x = math.normalize(x, width, epsilon, math.small(f"{prefix}{name}.scale"))
+                case FixedNorm(width, epsilon, scale):
+                    x = math.normalize(x, width, epsilon, math.number(scale))
+                case Gain(name):
+                    x = math.round(x * math.small(f"{prefix}{name}.scale"))
+                case Projection(name):
+                    x = math.project(x, prefix + name)
+                case GatedFeedForward():
+                    pieces = (self._feed_forward(x[run], prefix, part) for run in runs(len(x)))
+                    x = np.concatenate(list(pieces))
+                case _:
+                    assert part is None, part
+        return x
 
-    def window(self, loop: int, block: int) -> int | None:
-        attention = self._attention(block)
-        if loop and isinstance(attention, GatedLoopAttention):
-            return attention.loop_window
-        return attention.window
-
-    def heads(self, x: Floats, block: int) -> Heads:
-        attention, prefix = self._attention(block), f"blocks.{block}."
-        x = self._norm(self._round(x), self.decoder.blocks[block].attention_norm, prefix)
-        query, key, value = (
-            self._project(x, f"{prefix}attention.{name}").reshape(len(x), -1, attention.head_width)
-            for name in Heads._fields
-        )
-        if norms := attention.head_norms():
-            query, key = self._norm(query, norms[0], prefix), self._norm(key, norms[1], prefix)
-        if attention.scale is not None:
-            query = self._times(query, attention.scale / attention.head_width**-0.5)
-        query, key = self._rotate(query, attention.rope), self._rotate(key, attention.rope)
-        return Heads(query, self.rounding.cached(key), self.rounding.cached(value))
-
-    def first_heads(self, first_input: Floats, loop: int, block: int) -> Heads | None:
-        """Give the first loop's heads, if this loop attends to them."""
-        return self.heads(first_input, block) if loop and self.is_gated(block) else None
-
-    def mix(
-        self, heads: Heads, first: Heads | None, block: int, window: int | None, start: int = 0
-    ) -> Floats:
-        """Attend for the tokens from `start`. A gated later loop also attends to the `first`."""
-        query = heads.query[start:]
-        mixed = self._attend(query, heads, window)
-        if first is not None:
-            weight, bias = (
-                self._small(f"blocks.{block}.loop_gate.{n}") for n in ("weight", "bias")
-            )
-            gate = _sigmoid((query * weight).sum(axis=2) + bias)[..., None]
-            mixed = gate * self._attend(query, first, None) + (1 - gate) * mixed
-        return self._round(mixed).reshape(len(query), -1)
-
-    def finish(self, x: Floats, mixed: Floats, block: int) -> Floats:
-        """Compute the rest of a block, where each token stands alone."""
-        parts, prefix = self.decoder.blocks[block], f"blocks.{block}."
-
-        def branch(x: Floats, matrix: str) -> Floats:
-            return self._times(self._project(x, prefix + matrix), parts.residual_multiplier)
-
-        x = self._round(self._round(x) + branch(mixed, "attention.output"))
-        for run in runs(len(x), _TOKENS_AT_ONCE):
-            normed = self._norm(x[run], parts.feed_forward_norm, prefix)
-            gate, up = (self._project(normed, f"{prefix}feed_forward.{n}") for n in ("gate", "up"))
-            opened = self._round(gate * self._round(_sigmoid(gate)))
-            x[run] += branch(self._round(opened * up), "feed_forward.down")
-        return self._round(x)
-
-    def _attention(self, block: int) -> Attention:
-        attention = self.decoder.blocks[block].attention
-        assert isinstance(attention, Attention)
-        return attention
-
-    def _attend(self, query: Floats, heads: Heads, window: int | None) -> Floats:
-        """The queries are the last tokens. Each sees itself and the `window` - 1 before it."""
-        count, key_heads, width = heads.key.shape
-        skipped, reach = count - len(query), window or count
-        attended = np.empty_like(query)
-        for run in runs(len(query), _TOKENS_AT_ONCE):
-            asking = np.arange(run.start, run.stop) + skipped
-            seen = slice(max(asking[0] - reach + 1, 0), asking[-1] + 1)
-            age = asking[:, None] - np.arange(count)[seen]
-            hidden = np.where((age >= 0) & (age < reach), 0, -np.inf).astype(np.float32)
-            for head in range(query.shape[1]):
-                shared = head * key_heads // query.shape[1]
-                scores = query[run, head] @ heads.key[seen, shared].T * width**-0.5 + hidden
-                shares = np.exp(scores - scores.max(axis=1, keepdims=True))
-                weighted = self._round(shares) @ heads.value[seen, shared]
-                attended[run, head] = weighted / shares.sum(axis=1)[:, None]
-        return attended
-
-    def _rotate(self, x: Floats, rope: Rope) -> Floats:
-        speeds, amplitude = speeds_and_amplitude(rope)
-        angles = self.rounding.angles(len(x), speeds)[:, None]
-        waves = ((amplitude * wave(angles)).astype(np.float32) for wave in (np.cos, np.sin))
-        cos, sin = (np.tile(self._round(wave), 2) for wave in waves)
-        real, imaginary = np.split(x, 2, axis=2)
-        turned = np.concatenate([-imaginary, real], axis=2)
-        return self._round(self._round(x * cos) + self._round(turned * sin))
-
-    def _norm(self, x: Floats, norm: Norm, prefix: str = "") -> Floats:
-        mean_square = np.square(x).mean(axis=-1, keepdims=True)
-        normed: Floats = x / np.sqrt(mean_square + norm.epsilon)
-        return self._round(self._round(normed) * self._small(f"{prefix}{norm.name}.scale"))
-
-    def _project(self, x: Floats, name: str) -> Floats:
-        self.watch(f"{name}.weight", x)
-        if product := self.products.get(f"{name}.weight"):
-            x, matrix = product.rounded(x, self.rounding), product.matrix
+    def _feed_forward(self, x: Floats, prefix: str, part: GatedFeedForward) -> Floats:
+        gate, up = (self.math.project(x, f"{prefix}feed_forward.{n}") for n in ("gate", "up"))
+        if isinstance(part, NormalizedFeedForward):
+            gate, up = map(self.apply, (gate, up), (prefix, prefix), part.gains())
+            opened = self.apply(self.math.open(gate, up, part.gelu), prefix, part.hidden_norm)
         else:
-            x, matrix = self.rounding.product_input(x), self.weights[f"{name}.weight"]
-        y = np.empty((len(x), matrix.shape[0]), np.float32)
-        for run, rows in read_rows(matrix):
-            y[:, run] = self._round(x @ rows.T)
-        return self._round(y + self._small(f"{name}.bias")) if f"{name}.bias" in self.weights else y
+            opened = self.math.open(gate, up, part.gelu)
+        return self.math.project(opened, f"{prefix}feed_forward.down")
 
-    def _times(self, x: Floats, factor: float) -> Floats:
-        if factor == 1:
+
+class Stage:
+    """One visit to a block, with what the schedule puts before it.
+
+    `streams(n)` is the residual stream after n visits. Only those up to `number` are asked for.
+    """
+
+    def __init__(
+        self, reference: Reference, number: int, ids: list[int], streams: Callable[[int], Floats]
+    ) -> None:
+        self._reference, self._number, self._ids, self._streams = reference, number, ids, streams
+        self._math, self._visit = reference.math, reference.visits[number]
+        self._block = reference.decoder.blocks[self._visit.block]
+        self._attention, self._prefix = self._block.attention, f"blocks.{self._visit.block}."
+        self._is_gated = self._visit.loop and isinstance(self._attention, GatedLoopAttention)
+        gated_window = getattr(self._attention, "loop_window", None)
+        self.window: int | None = gated_window if self._is_gated else self._attention.window
+
+    @cached_property
+    def input(self) -> Floats:
+        math, apply, x = self._math, self._reference.apply, self._stream(self._number)
+        match before := self._visit.before:
+            case Reinjection(norm):
+                first = [visit.before for visit in self._reference.visits].index(before)
+                return math.round(apply(x, "", norm) + apply(self._stream(first), "", norm))
+            case PreviousToken():
+                previous = np.pad(
+                    math.rounding.cached(apply(x[:-1], "", before.norm)), [(1, 0), (0, 0)]
+                )
+                own = math.times(self._stream(0), before.embedding_multiplier)
+                return math.round(own + math.times(previous, before.previous_multiplier))
+        return apply(x, "", before)
+
+    def output(self, window: int | None, start: int = 0) -> Floats:
+        """Compute the block for the tokens from `start` on, as if it had this window."""
+        block, math, x = self._block, self._math, self.input[start:]
+        for number, (norm, part, result_norm) in enumerate(block.branches()):
+            normed = self._apply(x, norm)
+            if part is self._attention:
+                result = math.project(self._mix(window, start), f"{self._prefix}attention.output")
+            elif isinstance(part, BlockEmbeddingGate):
+                result = self._own_embedding(part, normed, start)
+            else:
+                result = self._apply(normed, part)
+            result = self._apply(result, result_norm)
+            if isinstance(block, SteppingBlock):
+                x = math.round(
+                    normed + self._apply(math.round(result - normed), block.steps[number])
+                )
+            else:
+                x = math.round(x + math.times(result, block.residual_multiplier))
+        return self._apply(x, block.output_gain)
+
+    def _mix(self, window: int | None, start: int) -> Floats:
+        attention, math, query = self._attention, self._math, self._query[start:]
+        mixed = math.attend(query, *self._heads, window, attention.cap)
+        if self._is_gated:
+            gate = sigmoid(self._gate_logits(query, start))[..., None]
+            mixed = (
+                gate * math.attend(query, *self._first_heads, None, attention.cap)
+                + (1 - gate) * mixed
+            )
+        mixed = math.round(mixed).reshape(len(query), -1)
+        if isinstance(attention, OutputGatedAttention):
+            gate = math.round(sigmoid(self._apply(self._normed[start:], *attention.gate())))
+            return self._apply(math.round(mixed * gate), attention.gated_norm)
+        return mixed
+
+    def _gate_logits(self, query: Floats, start: int) -> Floats:
+        name = f"{self._prefix}loop_gate"
+        if isinstance(self._attention, StreamGatedLoopAttention):
+            return self._math.project(
+                self._apply(self.input[start:], self._attention.gate_norm), name
+            )
+        dots: Floats = (query * self._math.small(f"{name}.weight")).sum(axis=2)
+        return dots + self._math.small(f"{name}.bias")
+
+    @cached_property
+    def _normed(self) -> Floats:
+        return self._apply(self.input, self._block.attention_norm)
+
+    @cached_property
+    def _query(self) -> Floats:
+        """[tokens, heads, head width], as keys and values are."""
+        attention, math = self._attention, self._math
+        query = self._apply(self._projected("query"), attention.query_norm)
+        if attention.scale is not None:
+            query = math.times(query, attention.scale * attention.head_width**0.5)
+        query = self._rotated(query)
+        if isinstance(growth := attention.query_factor, PositionGrowth):
+            factors = 1 + growth.rate * np.log(1 + np.arange(len(query)) // growth.period)
+            return self._by_head(
+                math.round(query * math.round(factors.astype(np.float32)[:, None]))
+            )
+        return self._by_head(self._apply(query, attention.query_factor))
+
+    @cached_property
+    def _heads(self) -> tuple[Floats, Floats]:
+        attention, cached = self._attention, self._math.rounding.cached
+        if isinstance(attention, BorrowingAttention):
+            return self._first_visit(attention.lender)._heads
+        key = self._projected("key")
+        value = key if attention.keys_as_values else self._projected("value")
+        key = self._rotated(self._apply(key, attention.key_norm))
+        value = self._apply(value, attention.value_norm)
+        return cached(self._by_head(key)), cached(self._by_head(value))
+
+    @cached_property
+    def _first_heads(self) -> tuple[Floats, Floats]:
+        return self._first_visit(self._visit.block)._heads
+
+    def _own_embedding(self, gate: BlockEmbeddingGate, x: Floats, start: int) -> Floats:
+        math, whole = self._math, gate.embeddings
+        own = range(gate.block * whole.width, (gate.block + 1) * whole.width)
+        table, projection, norm = whole.pieces()
+        projected = math.project(self._stream(0)[start:], projection.name, own)
+        projected = self._reference.apply(math.times(projected, whole.model_width**-0.5), "", norm)
+        looked_up = math.times(
+            math.look_up(self._ids[start:], table.name)[:, own], whole.width**0.5
+        )
+        embedded = math.times(math.round(projected + looked_up), 0.5**0.5)
+        to_gate, to_stream = gate.projections()
+        return self._apply(math.open(self._apply(x, to_gate), embedded, gelu=True), to_stream)
+
+    def _rotated(self, x: Floats) -> Floats:
+        if (rope := self._attention.rope) is None:
             return x
-        return self._round(x * self._round(np.array([factor], np.float32)))
+        return self._math.rotate(self._by_head(x), *speeds_and_amplitude(rope, len(x))).reshape(
+            x.shape
+        )
 
-    def _small(self, name: str) -> Floats:
-        weight = self.weights[name]
-        return self._round(weight.rows(0, weight.shape[0]).astype(np.float32))
+    def _projected(self, name: str) -> Floats:
+        return self._math.project(self._normed, f"{self._prefix}attention.{name}")
 
-    def _round(self, x: Floats) -> Floats:
-        return self.rounding.activation(x)
+    def _by_head(self, x: Floats) -> Floats:
+        return x.reshape(len(x), -1, self._attention.head_width)
 
+    def _apply(self, x: Floats, *parts: Part | None) -> Floats:
+        return self._reference.apply(x, self._prefix, *parts)
 
-def _sigmoid(x: Floats) -> Floats:
-    # Any lower, and the power would overflow.
-    shares: Floats = np.reciprocal(1 + np.exp(-np.maximum(x, -80)))
-    return shares
+    def _stream(self, number: int) -> Floats:
+        return self._math.round(self._streams(number))
+
+    def _first_visit(self, block: int) -> "Stage":
+        number = [visit.block for visit in self._reference.visits].index(block)
+        return Stage(self._reference, number, self._ids, self._streams)

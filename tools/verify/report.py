@@ -63,6 +63,8 @@ class Coverage(BaseModel, frozen=True):
     """How many of the prompt's tokens are text. The rest are seeded ids."""
     cached_steps: int
     windows: list[Window]
+    rope_switch: int | None = None
+    """With LongRoPE, a run has the frequencies of only one side of this length."""
 
 
 class Difference(BaseModel, frozen=True):

@@ -6,13 +6,20 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import NDArray
 
-from lowering.model.part import Rope
-from lowering.rope import LinearScaling, Llama3Scaling, PerPairScaling, YarnScaling
+from lowering.model.parts.positions import Rope
+from lowering.rope import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    PerPairScaling,
+    ProportionalScaling,
+    YarnScaling,
+)
 
 
-def speeds_and_amplitude(rope: Rope) -> tuple[NDArray[np.float64], float]:
+def speeds_and_amplitude(rope: Rope, tokens: int) -> tuple[NDArray[np.float64], float]:
     """Radians per position for each pair, and the length of the vector that turns."""
-    pairs = np.arange(rope.head_width // 2)
+    pairs = np.arange(int(rope.head_width * rope.turned_share) // 2)
     speeds = np.float_power(rope.theta, -pairs / len(pairs))
     match scaling := rope.scaling:
         case None:
@@ -21,6 +28,13 @@ def speeds_and_amplitude(rope: Rope) -> tuple[NDArray[np.float64], float]:
             return speeds / scaling.factor, 1.0
         case PerPairScaling():
             return speeds / scaling.divisors, 1.0
+        case ProportionalScaling():
+            return speeds * (pairs + 1 <= scaling.turning_share * len(pairs)) / scaling.factor, 1.0
+        case LongRopeScaling():
+            is_long = tokens > scaling.original_context
+            stretch = math.log(max(scaling.factor, 1)) / math.log(scaling.original_context)
+            length = scaling.attention_factor or (1 + stretch) ** 0.5
+            return speeds / (scaling.long_divisors if is_long else scaling.short_divisors), length
         case Llama3Scaling():
             turns = speeds * scaling.original_context / math.tau
             ramp = scaling.low_frequency_factor, scaling.high_frequency_factor

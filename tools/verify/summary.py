@@ -39,6 +39,10 @@ def _coverage(coverage: Coverage) -> Iterator[tuple[str, str]]:
     kinds["seeded"] = coverage.prompt_tokens - coverage.text_tokens
     prompt = " and ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
     yield "tokens", f"{prompt}, then {coverage.cached_steps} cached steps"
+    if switch := coverage.rope_switch:
+        sides = "up to", "past"
+        checked, other = sides[::-1] if coverage.prompt_tokens > switch else sides
+        yield "rope", f"as {checked} {switch} tokens; --tokens can choose a length {other} that"
     for window in coverage.windows:
         reach = "passed" if window.passed else "NOT passed by the prompt"
         edge = f"its exact length was measured in {window.resolved} of {window.blocks} blocks"

@@ -9,12 +9,13 @@ import onnx_ir as ir
 import onnxruntime
 
 from lowering.errors import LoweringError
+from lowering.passes.fusions.join_loops import STEP_SUFFIX
 from lowering.runtime.engine import Engine, load_engine, provider_list, reporting, session_options
 from lowering.runtime.sequence import Sequence
 from lowering.storage.manifest import MODEL_FILE, WEIGHTS_FILE, read_manifest
 from lowering.tools.verify.activation_store import ActivationStore
+from lowering.tools.verify.operations import runs
 from lowering.tools.verify.probe import Probe
-from lowering.tools.verify.reference import runs
 from lowering.tools.verify.report import Fault, Place
 from lowering.tools.verify.rounding import Floats
 
@@ -40,7 +41,7 @@ def run_export(
     for name, place in wanted.items():
         if name not in values:
             return Fault(message=f"the export has no value named {name}", place=place)
-        _add_output(model.graph, values[name])
+        _add_output(model.graph, values[name], values.get(name + STEP_SUFFIX))
 
     engine = load_engine(folder, read_manifest(folder), provider, threads, kernels=True)
     greedy, stopped = _generate(engine, probe, store)
@@ -48,6 +49,8 @@ def run_export(
     weights = (folder / WEIGHTS_FILE).resolve()
     options, providers = _options(engine, weights.parent), provider_list(engine.provider)
     engine = replace(engine, inference=None)  # only one copy of the model is loaded at a time
+    if "final_lengths" in model.graph.initializers:
+        engine = _with_fixed_length(engine, model.graph, len(probe.prompt) + probe.steps)
     with reporting(folder / MODEL_FILE):
         content = _serialized(model, weights.name)
         recorder = _Recorder(content, options, providers, enable_fallback=False)
@@ -67,14 +70,23 @@ def run_export(
     return stopped or greedy
 
 
-def _add_output(graph: ir.Graph, value: ir.Value) -> None:
-    """As float32 and under the value's name, since NumPy cannot be handed bfloat16."""
-    if value.dtype != ir.DataType.FLOAT:
-        graph.append(cast := ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
-        name, value.name = value.name, f"{value.name}.narrow"
-        (value,) = cast.outputs
-        value.name, value.dtype = name, ir.DataType.FLOAT
-    graph.outputs.append(value)
+def _add_output(graph: ir.Graph, value: ir.Value, in_a_step: ir.Value | None) -> None:
+    """Add the value under its name, as float32, and with the rows that a step has elsewhere."""
+    name, value.name = value.name, f"{value.name}.inner"
+    if in_a_step:
+        graph.append(joined := ir.node("Concat", [value, in_a_step], {"axis": 1}))
+        (value,) = joined.outputs
+        value.name = f"{name}.joined"
+    graph.append(cast := ir.node("Cast", [value], {"to": ir.DataType.FLOAT}))
+    cast.outputs[0].name, cast.outputs[0].dtype = name, ir.DataType.FLOAT
+    graph.outputs.extend(cast.outputs)
+
+
+def _with_fixed_length(engine: Engine, graph: ir.Graph, length: int) -> Engine:
+    """Have the graph take the whole run's rotary angles from its first chunk on."""
+    graph.initializers["final_lengths"].const_value = ir.Tensor(np.array([[length]]))
+    interface = engine.interface.model_copy(update={"rope_switch": None})
+    return replace(engine, manifest=engine.manifest.model_copy(update={"interface": interface}))
 
 
 def _generate(

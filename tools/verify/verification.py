@@ -15,7 +15,9 @@ from lowering.machine import thread_count
 from lowering.model.decoder import Decoder
 from lowering.model.spec import BaseSpec
 from lowering.paths import user_path
-from lowering.readers.loading import open_source, source_weights, stored_spec
+from lowering.readers.family import families_with_chosen_loops
+from lowering.readers.loading import open_source, source_weights, stored_spec, with_loops
+from lowering.readers.validation import validated_spec
 from lowering.storage.integrity import missing_files
 from lowering.storage.manifest import MODEL_FILE, Manifest, read_manifest
 from lowering.text.files import reading
@@ -23,10 +25,11 @@ from lowering.tools.verify.activation_store import ActivationStore
 from lowering.tools.verify.claims import manifest_faults, manifest_notes
 from lowering.tools.verify.comparison import LOGIT_ROWS, Comparison
 from lowering.tools.verify.files import changed_side_files, damaged_model_files
+from lowering.tools.verify.operations import Operations, runs
 from lowering.tools.verify.probe import Probe, choose_probe
 from lowering.tools.verify.products import quantized_products
 from lowering.tools.verify.quality import measure_quality
-from lowering.tools.verify.reference import Reference, runs, unknown_parts
+from lowering.tools.verify.reference import Reference, Stage, unknown_parts
 from lowering.tools.verify.report import Check, Coverage, Fault, Place, Report, Window
 from lowering.tools.verify.rounding import Floats, Rounding
 from lowering.tools.verify.stored import Stored, stored_weights
@@ -57,7 +60,10 @@ def verify(
     manifest = read_manifest(folder)
     refuse(folder, missing_files(folder, manifest))
     opened, spec = open_source(source, revision=revision)
-    claimed, decoder = stored_spec(folder, manifest), spec.decoder()
+    claimed = stored_spec(folder, manifest)
+    if spec.architecture == claimed.architecture in families_with_chosen_loops():
+        spec = validated_spec(with_loops(opened, claimed.decoder().loop_count).config)
+    decoder = spec.decoder()
     unknown = unknown_parts(decoder)
     refuse(opened.config.origin, (f"verify has no reference for the part {n}" for n in unknown))
     weights = source_weights(opened, spec, random_weights)
@@ -125,11 +131,11 @@ def _check_numbers(
         ids = probe.prompt + greedy[:-1]
         held_weights = {name: held.weight for name, held in stored.items()}
         products = quantized_products(matrices, weights, stored)
-        decoded = Reference(decoder, held_weights, products=products)
+        decoded = Reference(decoder, Operations(held_weights, products=products))
         rounding = _rounding(model.graph, stored, matrices, manifest.interface.provider)
         comparison = Comparison(decoded, rounding, probe, store)
         arithmetic, coverage = _check_arithmetic(comparison, ids, progress)
-        logits = _paired_logits(Reference(decoder, weights), ids, store, progress)
+        logits = _paired_logits(Reference(decoder, Operations(weights)), ids, store, progress)
         return Report(
             faults=faults + _faults(arithmetic),
             weights=weight_checks,
@@ -170,8 +176,8 @@ def _check_arithmetic(
     decoder = comparison.decoded.decoder
     checks, resolved = [comparison.embedding(ids)], Counter[int]()
     for visit in decoder.visits():
-        progress(f"Checking {Place(visit.loop, visit.block)}")
-        check, edge = comparison.block(visit)
+        progress(f"Checking {(place := Place(visit.loop, visit.block))}")
+        check, edge = comparison.block(ids, place)
         checks.append(check)
         if edge:
             checks.append(edge.check)
@@ -191,6 +197,7 @@ def _coverage(decoder: Decoder, probe: Probe, resolved: Counter[int]) -> Coverag
         text_tokens=probe.text_tokens,
         cached_steps=probe.steps,
         windows=windows,
+        rope_switch=decoder.rope_switch,
     )
 
 
@@ -199,12 +206,10 @@ def _paired_logits(
 ) -> Iterator[tuple[Floats, Floats]]:
     """For each token: the source's logits, from its own weights throughout, and the export's."""
     x = source.embed(ids)
-    for visit in source.decoder.visits():
-        place, first_input = Place(visit.loop, visit.block), f"source.{visit.block}"
-        progress(f"Running the source: {place}")
-        x, gated = source.enter(x, visit), source.is_gated(visit.block)
-        if gated and visit.loop == 0:
-            store.append(first_input, x)
-        x = source.block(x, *place, store.read(first_input) if gated and visit.loop else x)
+    for number, visit in enumerate(source.visits):
+        progress(f"Running the source: {Place(visit.loop, visit.block)}")
+        store.append(f"source.{number}", x)
+        stage = Stage(source, number, ids, lambda earlier: store.read(f"source.{earlier}"))
+        x = stage.output(stage.window)
     for run in runs(len(x), LOGIT_ROWS):
         yield from zip(source.logits(x[run]), store.read(LOGITS, run), strict=True)

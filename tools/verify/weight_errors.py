@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from lowering.tools.verify.bounds import CORRECTION_STEPS, Bounded, mean_error_test
-from lowering.tools.verify.reference import read_rows
+from lowering.tools.verify.operations import read_rows
 from lowering.tools.verify.report import Check, Fault, Place
 from lowering.tools.verify.rotated_errors import rotated_tests
 from lowering.tools.verify.rounding import GROUP, Floats, in_groups

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowering.tools.verify.arithmetic import lengths
 from lowering.tools.verify.probe import tokens_past
-from lowering.tools.verify.reference import Reference
+from lowering.tools.verify.reference import Stage
 from lowering.tools.verify.report import Check, Place
 from lowering.tools.verify.rounding import Floats
 
@@ -28,28 +28,13 @@ class Edge:
     """Whether a wrong window would have failed the check."""
 
 
-def check_edge(
-    reference: Reference,
-    place: Place,
-    x: Floats,
-    first_input: Floats,
-    exact: Floats,
-    actual: Floats,
-) -> Edge | None:
+def check_edge(stage: Stage, place: Place, exact: Floats, actual: Floats) -> Edge | None:
     """None unless the block has a window, and enough tokens lie past it."""
-    window, block = reference.window(*place), place.block
-    if not window or len(x) < window + _FEWEST_TOKENS:
+    if not (window := stage.window) or len(exact) < window + _FEWEST_TOKENS:
         return None
-    start = max(window, len(x) - tokens_past(window))
-    rivals = [rival for rival in (window - 1, window + 1) if rival]
-    heads = reference.heads(x, block)
-    first = reference.first_heads(first_input, *place)
-    mixed = np.concatenate([reference.mix(heads, first, block, rival, start) for rival in rivals])
-    outputs = reference.finish(np.tile(x[start:], (len(rivals), 1)), mixed, block)
-
-    checks = []
-    for rival, output in zip(rivals, np.split(outputs, len(rivals)), strict=True):
-        slope, doubt = _regress(actual[start:], output, exact[start:])
+    start, checks = max(window, len(exact) - tokens_past(window)), []
+    for rival in filter(None, (window - 1, window + 1)):
+        slope, doubt = _regress(actual[start:], stage.output(rival, start), exact[start:])
         checks.append(
             Check(
                 subject=f"the window of {place}",

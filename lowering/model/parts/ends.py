@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from onnx_ir import Value
 
-from lowering.model.part import Label, Part, PartWriter
-from lowering.model.parts.norm import Norm
+from lowering.model.part import Label, Part, PartWriter, present
+from lowering.model.parts.norm import AnyNorm, Gain
 from lowering.model.parts.projection import Projection
+from lowering.ops.model.channels import SOFT_CAP
 from lowering.ops.model.linear import EMBEDDING
 from lowering.weights.roles import Parameter, Role
 
@@ -19,10 +20,11 @@ class Embedding(Part):
     vocabulary_size: int
     width: int
     multiplier: float = 1
+    name: str = "token_embedding"
 
     def members(self) -> Iterator[Parameter]:
         shape = self.vocabulary_size, self.width
-        yield Parameter("token_embedding.weight", shape, Role.EMBEDDING)
+        yield Parameter(f"{self.name}.weight", shape, Role.EMBEDDING)
 
     def build(self, g: PartWriter, x: Value) -> Value:
         return g.times(g(EMBEDDING, x, *map(g.weight, self.members())), self.multiplier)
@@ -40,11 +42,14 @@ class Embedding(Part):
 
 @dataclass(frozen=True)
 class Head(Part):
-    norm: Norm
+    norm: AnyNorm
     vocabulary_size: int
     tied: bool = False
     """Whether its matrix is the embedding's."""
     multiplier: float = 1
+    gain: Gain | None = None
+    cap: float | None = None
+    """A soft cap on the logits."""
 
     @property
     def projection(self) -> Projection:
@@ -52,11 +57,11 @@ class Head(Part):
         return Projection(name, Role.HEAD, self.norm.width, self.vocabulary_size)
 
     def members(self) -> Iterator[Part]:
-        yield self.norm
-        yield self.projection
+        yield from present(self.norm, self.projection, self.gain)
 
     def build(self, g: PartWriter, x: Value) -> Value:
-        return g.times(self.projection.build(g, self.norm.build(g, x)), self.multiplier)
+        logits = g.times(g.through(x, *self.members()), self.multiplier)
+        return g(SOFT_CAP, logits, cap=float(self.cap)) if self.cap else logits
 
     @property
     def label(self) -> Label:
@@ -67,3 +72,5 @@ class Head(Part):
         yield "vocabulary", f"{self.vocabulary_size}{', tied' * self.tied}"
         if self.multiplier != 1:
             yield "multipliers", f"logits {self.multiplier:g}"
+        if self.cap:
+            yield "soft caps", f"logits {self.cap:g}"

@@ -46,5 +46,6 @@ FAMILY = Family(
             "residual_multiplier": "residual_multiplier",
             "logit_divisor": "logits_scaling",
         },
+        ignored=(),
     ),
 )

@@ -3,6 +3,11 @@
 from lowering.readers.families import llama, qwen2
 from lowering.readers.family import Family, Gguf, HuggingFace
 
+HEAD_NORMS = {
+    "blocks.N.attention.query_norm": "model.layers.N.self_attn.q_norm",
+    "blocks.N.attention.key_norm": "model.layers.N.self_attn.k_norm",
+}
+
 FAMILY = Family(
     name="qwen3",
     hugging_face=HuggingFace(
@@ -12,11 +17,7 @@ FAMILY = Family(
         keys=llama.ATTENTION_BIAS,
         always=("query_key_norm",),
         windows="on_request",
-        tensors=llama.HUGGING_FACE.tensors
-        | {
-            "blocks.N.attention.query_norm": "model.layers.N.self_attn.q_norm",
-            "blocks.N.attention.key_norm": "model.layers.N.self_attn.k_norm",
-        },
+        tensors=llama.HUGGING_FACE.tensors | HEAD_NORMS,
     ),
     gguf=Gguf(
         architecture="qwen3",

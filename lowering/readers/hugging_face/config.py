@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lowering.errors import refuse
 from lowering.readers.draft import Draft
 from lowering.readers.family import Family, HuggingFace, all_families
+from lowering.readers.hugging_face.multimodal import WRAPPERS, other_parts, text_config
 from lowering.readers.hugging_face.rope import read_rope
-from lowering.readers.hugging_face.unsupported import unsupported_settings
+from lowering.readers.hugging_face.unknown import unknown_settings
+from lowering.readers.hugging_face.unsupported import judged_keys, unsupported_settings
 from lowering.readers.hugging_face.windows import read_windows
 from lowering.readers.source import Config
 from lowering.text.files import Document
@@ -30,7 +33,7 @@ _WEIGHT_TYPES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 # Training saves the name of whatever class held the model. PyTorch's sharding puts a prefix before
 # the model's own, and the wrappers' names say nothing of what is inside.
 _SHARDING_PREFIX = re.compile("^(FSDP|DDP|Replicate)+")
-_WRAPPERS = (
+_HOLDERS = (
     "OptimizedModule",
     "PeftModelForCausalLM",
     "DistributedDataParallel",
@@ -39,18 +42,21 @@ _WRAPPERS = (
 
 
 def read_config(origin: str, document: Document) -> Config:
+    if str(document.get("model_type")) in WRAPPERS:
+        text = read_config(origin, text_config(origin, document))
+        return replace(text, left_out=other_parts(document))
     found = _family(origin, document)
     family = found.hugging_face
-    draft = Draft(document, family.defaults)
+    draft = Draft(dict(document), family.defaults)
     draft.values |= {"architecture": found.name, **dict.fromkeys(family.always, True)}
     for field, key in {**COMMON_KEYS, **family.keys}.items():
         draft.take(field, key)
     draft.default_to_ungrouped_heads()
-    read_rope(draft)
+    family.prepare(draft)
+    read_rope(draft, family)
     read_windows(draft, family)
     family.finish(draft)
-    unread = {key: value for key, value in document.items() if key not in family.keys.values()}
-    draft.refuse(*_other_model(draft, family), *unsupported_settings(unread, family.unsupported))
+    draft.refuse(*_other_model(draft, family), *_unread_settings(draft, family))
 
     weight_type = document.get("dtype") or document.get("torch_dtype")
     return draft.finish(origin, _WEIGHT_TYPES.get(str(weight_type), FLOAT32))
@@ -62,15 +68,23 @@ def _family(origin: str, document: Document) -> Family:
     families = {name: f for f in all_families().values() for name in f.hugging_face.model_types}
     if model_type not in families:
         found = f"({model_type!r}) is not supported" if "model_type" in document else "is missing"
-        fault = f"model_type {found}; the supported ones are {', '.join(families)}"
+        fault = f"model_type {found}; the supported ones are {', '.join([*families, *WRAPPERS])}"
         refuse(origin, [fault, *unsupported_settings(document, {})])
     return families[model_type]
+
+
+def _unread_settings(draft: Draft, family: HuggingFace) -> Iterator[str]:
+    settled = {*draft.asked, *(family.ignored or ())}
+    unread = {key: value for key, value in draft.document.items() if key not in settled}
+    yield from unsupported_settings(unread, family.unsupported)
+    if family.ignored is not None:
+        yield from unknown_settings(draft, [*family.ignored, *judged_keys(family.unsupported)])
 
 
 def _is_class_of(family: HuggingFace, name: str) -> bool:
     """The decoder alone counts too: with a tied head, it has all the weights of the model."""
     decoders = (whole.replace("ForCausalLM", "Model") for whole in family.classes)
-    known = {one.lower() for one in (*family.classes, *decoders, *_WRAPPERS)}
+    known = {one.lower() for one in (*family.classes, *decoders, *_HOLDERS)}
     return _SHARDING_PREFIX.sub("", name).lower() in known
 
 

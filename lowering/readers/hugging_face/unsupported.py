@@ -54,10 +54,15 @@ _FEATURES: Features = {
 
 def unsupported_settings(document: Document, more: Features) -> Iterator[str]:
     """Name the features that are on, of those above and of a family's own."""
-    for feature, keys in (*_FEATURES.items(), *more.items()):
-        for key, neutral in keys.items():
-            if (value := document.get(key)) is not None and value not in neutral:
-                yield f"{key} ({_brief(value)}): {feature} is not supported"
+    for key, (feature, neutral) in judged_keys(more).items():
+        if (value := document.get(key)) is not None and value not in neutral:
+            yield f"{key} ({_brief(value)}): {feature} is not supported"
+
+
+def judged_keys(more: Features) -> dict[str, tuple[str, tuple[object, ...]]]:
+    """Give each key's feature and its neutral values. A family's own word goes first."""
+    features = *_FEATURES.items(), *more.items()
+    return {key: (feature, off) for feature, keys in features for key, off in keys.items()}
 
 
 def _brief(value: object) -> str:

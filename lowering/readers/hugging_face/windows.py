@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import PositiveInt
+
 from lowering.readers.draft import Draft
 from lowering.readers.family import HuggingFace
 
@@ -15,7 +17,7 @@ def read_windows(draft: Draft, family: HuggingFace) -> None:
     if family.windows == "never":
         _refuse_windows(draft, listed)
     elif family.windows == "by_default":
-        _set_windows(draft, listed)
+        _set_windows(draft, _periodic(draft, family, block_count) if listed is None else listed)
     elif draft.parse("use_sliding_window", bool | None):
         _set_windows(draft, _late_blocks(draft, block_count) if listed is None else listed)
     elif listed:
@@ -34,6 +36,13 @@ def _listed_blocks(draft: Draft, block_count: int) -> list[int] | None:
     return [block for block, kind in enumerate(layer_types) if kind == "sliding_attention"]
 
 
+def _periodic(draft: Draft, family: HuggingFace, block_count: int) -> list[int] | None:
+    period = family.full_attention_period
+    if isinstance(period, str):
+        period = draft.parse(period, PositiveInt)
+    return [block for block in range(block_count) if (block + 1) % period] if period else None
+
+
 def _late_blocks(draft: Draft, block_count: int) -> list[int]:
     first = draft.parse("max_window_layers", int)
     if first is None or draft.get("sliding_window") is None:
@@ -42,6 +51,7 @@ def _late_blocks(draft: Draft, block_count: int) -> list[int]:
 
 
 def _set_windows(draft: Draft, blocks: list[int] | None) -> None:
+    draft.asked.add("sliding_window")
     if blocks != []:
         draft.take("sliding_window", "sliding_window")
         draft.set("windowed_blocks", blocks, "layer_types")

@@ -40,11 +40,15 @@ def read_adapter(folder: Folder) -> Source:
         raise LoweringError(f"{folder.name}: holds no {WEIGHTS_FILE}{hint}")
     base, config_file = _base(folder, settings), HUGGING_FACE.config_file
     config = HUGGING_FACE.read_config(base.origin(config_file), base.document(config_file))
+    if config.left_out:
+        raise LoweringError(
+            f"{folder.name}: an adapter on a multimodal model is not supported; merge it first"
+        )
     adapter = Adapter(folder.origin(WEIGHTS_FILE), settings, read_changes(folder), config)
 
     def tensors(spec: BaseSpec) -> Tensors:
         base_spec = replace(spec, tied_embeddings=adapter.base_is_tied)
-        return adapter.merged(spec, read_tensors(base, HUGGING_FACE, base_spec))
+        return adapter.merged(spec, read_tensors(base, HUGGING_FACE, config, base_spec))
 
     def close() -> None:
         folder.close()

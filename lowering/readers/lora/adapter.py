@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lowering.errors import refuse
 from lowering.model.spec import BaseSpec
@@ -12,7 +13,9 @@ from lowering.readers.lora import arithmetic
 from lowering.readers.lora.settings import Settings
 from lowering.readers.shards import read_shards
 from lowering.readers.source import Config, Tensors
+from lowering.readers.tensor_map import stored_parameters
 from lowering.weights.lazy import Weight
+from lowering.weights.roles import Parameter
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -62,10 +65,10 @@ class Adapter:
         if self.base_is_tied and not spec.tied_embeddings:
             base = _untied(spec, base)
         stored, whole = dict(base.stored), arithmetic.factor_reader()
-        for name, shape, role, _ in spec.decoder().parameters.values():
+        for usual, (name, shape, role, _) in _stored_parameters(spec).items():
             if (weight := stored.get(base.stored_name(name))) is None:
                 continue  # validation names it
-            module, _, parameter = (usual := HUGGING_FACE.stored_name(spec, name)).rpartition(".")
+            module, _, parameter = usual.rpartition(".")
             if replacement := self._replacement(usual):
                 weight = arithmetic.rounded(replacement, weight.dtype)
             if weight.shape != shape:
@@ -77,7 +80,7 @@ class Adapter:
             if parameter == "bias" and (bias := self.changes.get(f"{module}.lora_B.bias")):
                 weight = arithmetic.merged_bias(weight, bias, self.settings.scale(module))
             stored[base.stored_name(name)] = weight
-        return Tensors(f"{base.origin}, merged with {self.origin}", stored, base.stored_name)
+        return replace(base, origin=f"{base.origin}, merged with {self.origin}", stored=stored)
 
     def _unties(self) -> bool:
         """Whether the embedding and the head differed while the adapter was trained.
@@ -111,9 +114,9 @@ class Adapter:
     def _check(self, spec: BaseSpec) -> None:
         """Refuse tensors that PEFT would skip, and the absence of any that it would make up."""
         expected = {}
-        untied = replace(spec, tied_embeddings=False).decoder()
-        for name, shape, role, _ in untied.parameters.values():
-            module, _, parameter = (usual := HUGGING_FACE.stored_name(spec, name)).rpartition(".")
+        untied = replace(spec, tied_embeddings=False)
+        for usual, (_, shape, role, _) in _stored_parameters(untied).items():
+            module, _, parameter = usual.rpartition(".")
             if usual in self.changes or self.settings.saves(module):
                 expected[usual] = shape
             if role.is_matrix and self._is_adapted(module):
@@ -133,6 +136,11 @@ class Adapter:
         return {down: (rank, inputs), up: (outputs, rank), **magnitude}
 
 
+def _stored_parameters(spec: BaseSpec) -> dict[str, Parameter]:
+    parameters = spec.decoder().parameters.values()
+    return stored_parameters(parameters, partial(HUGGING_FACE.stored_name, spec))
+
+
 def _factor_names(module: str) -> tuple[str, str]:
     if module == _EMBEDDING:
         return f"{module}.lora_embedding_A", f"{module}.lora_embedding_B"
@@ -148,4 +156,4 @@ def _untied(spec: BaseSpec, base: Tensors) -> Tensors:
     def stored_name(name: str) -> str:
         return HUGGING_FACE.stored_name(spec, name) if name in ends else base.stored_name(name)
 
-    return Tensors(base.origin, stored, stored_name)
+    return replace(base, stored=stored, stored_name=stored_name)

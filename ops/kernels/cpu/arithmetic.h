@@ -83,7 +83,19 @@ LOWERING_INLINE Floats sigmoid(Floats x) {
   return (x > 0.0f ? splat(1) : small) / (1.0f + small);
 }
 
-LOWERING_INLINE Floats swiglu(Floats gate, Floats up) { return gate * sigmoid(gate) * up; }
+// SwiGLU, or GeGLU with the tanh form of GELU, which is also a sigmoid.
+LOWERING_INLINE Floats gated_unit(Floats gate, Floats up, bool gelu) {
+  return gate * sigmoid(gelu ? gate * (1.59576912f + 0.0713548163f * gate * gate) : gate) * up;
+}
+
+// cap * tanh(x / cap)
+LOWERING_INLINE Floats soft_cap(Floats x, float cap) {
+  const Floats ratio = x * (1 / cap), square = ratio * ratio;
+  const Floats small = exp_of_negative(-2.0f * magnitude(ratio));
+  const Floats far = (x < 0.0f ? splat(-cap) : splat(cap)) * (1.0f - small) / (1.0f + small);
+  // Near zero that difference would cancel, and a series is exact.
+  return square < 0.01f ? x * (1.0f + square * (square * (2.0f / 15) - 1.0f / 3)) : far;
+}
 
 }  // namespace
 }  // namespace lowering

@@ -82,6 +82,14 @@ LOWERING_APART void gather(Rows<const T> values, Index head_width, const T* weig
               });
 }
 
+// The scores lack a factor for each lane, unless `factors` is null. They are given it.
+LOWERING_APART void cap_scores(float* scores, Index count, const float* factors, float cap) {
+  for (Index at = 0; at < count * kPanelWidth; at += kLanes) {
+    const Floats factor = factors ? load(factors + at % kPanelWidth) : splat(1);
+    store(scores + at, soft_cap(load(scores + at) * factor, cap));
+  }
+}
+
 // Keeps each query's own score, and those of the real tokens before it that are in its reach.
 void hide(const Span& s, const QueryPanel& panel, Index column, Index count, float* scores) {
   const bool whole =
@@ -188,10 +196,12 @@ void attend_block(const Span& s, const KeyBlock<float>& block,
                    scores, [steps = rounded->key_steps](Index key) { return steps[key]; });
   }
 #endif
-  if (!factors) score<float>({block.keys, width}, count, panel.queries, width, scores, one);
+  const bool in_pairs = factors;
+  if (!in_pairs) score<float>({block.keys, width}, count, panel.queries, width, scores, one);
+  if (s.cap) cap_scores(scores, count, std::exchange(factors, nullptr), s.cap);
   hide(s, panel, block.column, count, scores);
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
-  if (factors && count == kKeyBlock && block.column + count <= panel.own[0]) {
+  if (in_pairs && count == kKeyBlock && block.column + count <= panel.own[0]) {
     const Shares shares = weigh<true>(scores, count, factors, panel);
     return gather<int32_t>({rounded->values, round_up(width, kLanes)}, width,
                            reinterpret_cast<int32_t*>(scores), count / 2, shares, panel.sums,

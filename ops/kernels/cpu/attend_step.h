@@ -137,6 +137,9 @@ void weigh_block(const Span& s, Index column, Index count, Rows<float> scores,
   for (Index token = 0, row = 0; token < s.tokens; ++token) {
     const Index own = s.first_query + token - column, first = own - s.reach + 1;
     for (Index member = 0; member < s.group; ++member, ++row) {
+      for (Index i = 0; s.cap && i < width; i += kLanes) {
+        store(scores[row] + i, soft_cap(load(scores[row] + i), s.cap));
+      }
       if (!all_real || first > 0 || own < count) {
         hide(scores[row], width, real, first, own < count ? own : kKeyBlock);
       }

@@ -37,11 +37,13 @@ Plan plan_of(const AttentionProblem& p, const Sequence& s, Amounts& total) {
   plan.query = s.query;
   // A chunk longer than a ring's spare slots would overwrite keys that its first queries need.
   const Index needed = least(s.columns, s.appended + s.reach - 1);
-  plan.widened = s.queries > 0 && needed > s.cache.slots;
+  plan.widened = s.queries > 0 && (p.peeks || needed > s.cache.slots);
   plan.visible = s.cache;
   if (plan.widened) {
-    plan.visible = {nullptr, nullptr, &kOnlyPage, p.heads, needed, s.cache.row_size, needed};
-    total.staged_values += 2 * p.heads * needed * s.cache.row_size;
+    // Its blocks of keys end where a page's would, so peeking gives the same bits as storing.
+    const Index slots = round_up(needed, kKeyBlock);
+    plan.visible = {nullptr, nullptr, &kOnlyPage, p.heads, slots, s.cache.row_size, slots};
+    total.staged_values += 2 * p.heads * slots * s.cache.row_size;
   }
   total.appends += least(s.appended, plan.visible.slots);
   if (s.queries == 0) return plan;
@@ -73,8 +75,9 @@ template <class T>
 void widen(const Sequence& s, Cache& wide, T* memory) {
   wide.keys = memory;
   wide.values = memory + wide.heads * wide.slots * wide.row_size;
+  const Index past = s.columns - s.appended;
   for (Index head = 0; head < wide.heads; ++head) {
-    for (Index column = s.columns - wide.slots; column < s.columns - s.appended; ++column) {
+    for (Index column = most(0, past - s.reach + 1); column < past; ++column) {
       const Index from = offset_of(s.cache, head, column), to = offset_of(wide, head, column);
       for (void* Cache::* half : {&Cache::keys, &Cache::values}) {
         std::memcpy(static_cast<T*>(wide.*half) + to, static_cast<T*>(s.cache.*half) + from,
@@ -118,7 +121,8 @@ Span span_of(const AttentionProblem& p, const Sequence& s, const Plan& plan, Ind
           .head_width = p.head_width,
           .reach = s.reach,
           .begin = most(begin, column - s.reach + 1),
-          .end = least(begin + plan.span_keys, column + tokens)};
+          .end = least(begin + plan.span_keys, column + tokens),
+          .cap = p.cap};
 }
 
 // One span of keys for one tile. A step's result is left in `parts`, to be joined with the others.
@@ -150,7 +154,7 @@ void attention_in(const AttentionProblem& p, const Workers& workers) {
     const Sequence& s = p.sequences[i];
     const Index age = item - plans[i].first.appends + 1;
     if (plans[i].widened) append<T>(s, plans[i].visible, p.head_width, age);
-    if (age <= s.cache.slots) append<T>(s, s.cache, p.head_width, age);
+    if (age <= s.cache.slots && !p.peeks) append<T>(s, s.cache, p.head_width, age);
   });
 
   workers.for_each(total.tasks, [&](Index task) {

@@ -25,6 +25,7 @@ struct Span {
   const int64_t* mask;  // [columns], or null
   Index head, head_width, reach;
   Index begin, end;  // columns
+  float cap;         // of the scores, or 0
 
   Index rows() const { return tokens * group; }
   // Where a row lies in the query or the output, from the first one.

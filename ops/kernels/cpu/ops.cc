@@ -22,17 +22,22 @@ void rms_norm(const Call& call, const Kernels& kernels, const Workers& workers) 
                    workers);
 }
 
+template <bool kPartial>
 void rotary(const Call& call, const Kernels& kernels, const Workers& workers) {
-  const auto [x, cos, sin, output, tokens, heads, pairs] = rotary_operands(call);
-  kernels.rotary({x.floats(), cos.floats(), sin.floats(), output.floats(), tokens, heads, pairs},
+  const auto [x, cos, sin, output, tokens, heads, pairs] =
+      kPartial ? rotary_operands(call, call.integer("turned")) : rotary_operands(call);
+  kernels.rotary({x.floats(), cos.floats(), sin.floats(), output.floats(), tokens, heads,
+                  x.shape[2] / heads, pairs},
                  workers);
 }
 
-void swiglu(const Call& call, const Kernels& kernels, const Workers& workers) {
+template <bool kGelu>
+void gated_unit(const Call& call, const Kernels& kernels, const Workers& workers) {
   const Tensor gate = call.input("gate", 3), up = call.input("up", 3);
   call.require(gate.shape == up.shape, "gate and up of one shape");
-  kernels.swiglu({gate.floats(), up.floats(), call.output(0, up.shape).floats(), up.shape.size()},
-                 workers);
+  kernels.gated_unit(
+      {gate.floats(), up.floats(), call.output(0, up.shape).floats(), up.shape.size(), kGelu},
+      workers);
 }
 
 void loop_gate(const Call& call, const Kernels& kernels, const Workers& workers) {
@@ -89,6 +94,13 @@ void cached_attention(const Call& call, const Kernels& kernels, const Workers& w
   kernels.attention(Sequences::appending(call, kCaches).problem(), workers);
 }
 
+void peeking_attention(const Call& call, const Kernels& kernels, const Workers& workers) {
+  const Sequences sequences = Sequences::peeking(call);
+  AttentionProblem problem = sequences.problem();
+  problem.peeks = true;
+  kernels.attention(problem, workers);
+}
+
 Library library_of(const Kernels& kernels) {
   constexpr Type real = Type::kFloat32, half = Type::kFloat16, integer = Type::kInt64,
                  code = Type::kInt8, any = Type::kAny;
@@ -96,16 +108,20 @@ Library library_of(const Kernels& kernels) {
     return [&kernels, run](const Call& call) { run(call, kernels, Workers(call)); };
   };
   const Attribute window = integer_attribute("window"), extra = integer_attribute("extra"),
-                  spare_slots = integer_attribute("spare_slots");
+                  spare_slots = integer_attribute("spare_slots"), cap = real_attribute("cap", 0);
   std::vector<Op> ops = product_ops(kernels);
   // clang-format off
   ops.insert(ops.end(), {
       {by(rms_norm),
        {"RMSNorm", 1, {{"x", real}, {"scale", real}}, {real}, {real_attribute("epsilon")}}},
-      {by(rotary),
+      {by(rotary<false>),
        {"Rotary", 1, {{"x", real}, {"cos", real}, {"sin", real}}, {real},
         {integer_attribute("head_count")}}},
-      {by(swiglu), {"SwiGLU", 1, {{"gate", real}, {"up", real}}, {real}}},
+      {by(rotary<true>),
+       {"PartialRotary", 1, {{"x", real}, {"cos", real}, {"sin", real}}, {real},
+        {integer_attribute("head_count"), integer_attribute("turned")}}},
+      {by(gated_unit<false>), {"SwiGLU", 1, {{"gate", real}, {"up", real}}, {real}}},
+      {by(gated_unit<true>), {"GeGLU", 1, {{"gate", real}, {"up", real}}, {real}}},
       {by(loop_gate), {"LoopGate", 1, {{"x", real}, {"weight", real}, {"bias", real}}, {real}}},
       {by(gated_residual),
        {"GatedResidual", 1, {{"a", real}, {"b", real}, {"gate", real}}, {real}}},
@@ -120,22 +136,27 @@ Library library_of(const Kernels& kernels) {
        {"PagedAttention", 1,
         {{"query", real}, {"keys", any}, {"values", any}, {"mask", integer},
          {"sequences", integer}, {"pages", integer}},
-        {real}, {window}}},
+        {real}, {window, cap}}},
+      {by(peeking_attention),
+       {"PeekingAttention", 1,
+        {{"query", real}, {"key", real}, {"value", real}, {"past_keys", any}, {"past_values", any},
+         {"mask", integer}, {"sequences", integer}, {"key_sequences", integer}, {"pages", integer}},
+        {real}, {window, spare_slots, cap}}},
       {by(attention<Caches::kPadded>),
        {"Attention", 1, {{"query", real}, {"keys", any}, {"values", any}, {"mask", integer}},
-        {real}, {window}}},
+        {real}, {window, cap}}},
       {by(attention<Caches::kRounded>),
        {"RoundedAttention", 1,
         {{"query", real}, {"keys", half}, {"values", half}, {"mask", integer},
          {"sequences", integer}, {"pages", integer}, {"key_codes", code}, {"value_codes", code}},
-        {real}, {window}}},
+        {real}, {window, cap}}},
       {by(cached_attention<Caches::kRounded>),
        {"CachedRoundedAttention", 1,
         {{"query", real}, {"key", real}, {"value", real}, {"past_keys", half},
          {"past_values", half}, {"mask", integer}, {"sequences", integer},
          {"key_sequences", integer}, {"pages", integer}, {"past_key_codes", code},
          {"past_value_codes", code}},
-        {real, half, half, code, code}, {window, spare_slots}}},
+        {real, half, half, code, code}, {window, spare_slots, cap}}},
   });
   // onnxruntime cannot infer an output's type from two inputs of any type, so each is listed.
   for (const Type cache : {real, half}) {
@@ -145,12 +166,12 @@ Library library_of(const Kernels& kernels) {
           {{"query", real}, {"key", real}, {"value", real}, {"past_keys", cache},
            {"past_values", cache}, {"mask", integer}, {"sequences", integer},
            {"key_sequences", integer}, {"pages", integer}},
-          {real, cache, cache}, {window, spare_slots}}},
+          {real, cache, cache}, {window, spare_slots, cap}}},
         {by(cached_attention<Caches::kPadded>),
          {"CachedAttention", 1,
           {{"query", real}, {"key", real}, {"value", real}, {"past_keys", cache},
            {"past_values", cache}, {"mask", integer}},
-          {real, cache, cache}, {window}}},
+          {real, cache, cache}, {window, cap}}},
     });
   }
   // clang-format on

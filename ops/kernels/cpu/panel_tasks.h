@@ -30,7 +30,7 @@ void finish(const LinearProblem<Weight>& p, Patch patch, const float* sums, cons
     const Index from = token * kPanelWidth, to = (patch.first_token + token) * rows + column;
     for_each_vector(least(kPanelWidth, rows - column), [&](Index i, Index n) LOWERING_INLINED {
       Floats values = load(sums + from + i);
-      if (p.gated) values = swiglu(values, load(up + from + i));
+      if (p.gated) values = gated_unit(values, load(up + from + i), p.gelu);
       if (p.residual) values += load(p.residual + to + i, n);
       store(p.outputs[patch.matrix] + to + i, values, n);
     });

@@ -47,6 +47,7 @@ struct LinearProblem {
   float* outputs[kMostMatrices] = {};  // each [tokens, its weight's rows]
   const float* residual = nullptr;     // shaped as the one output, and added to it
   bool gated = false;                  // the one output is SwiGLU of two products
+  bool gelu = false;                   // or GeGLU
 };
 
 template <class Weight>
@@ -65,15 +66,16 @@ struct RmsNormProblem {
 };
 
 struct RotaryProblem {
-  const float *x, *cos, *sin;  // [tokens, heads, 2, pairs], and [tokens, pairs] twice
+  const float *x, *cos, *sin;  // [tokens, heads, head_width], and [tokens, pairs] twice
   float* output;
-  Index tokens, heads, pairs;
+  Index tokens, heads, head_width, pairs;  // the channels after the pairs are kept
 };
 
-struct SwiGluProblem {
+struct GatedUnitProblem {
   const float *gate, *up;
   float* output;
   Index size;
+  bool gelu;
 };
 
 struct LoopGateProblem {
@@ -111,6 +113,8 @@ struct AttentionProblem {
   Index count;
   Type type;  // of the caches
   Index heads, group, head_width;
+  float cap;           // of the scores, or 0
+  bool peeks = false;  // the new keys are seen, but not stored
 };
 
 class Workers;
@@ -124,7 +128,7 @@ struct Kernels {
   void (*rotated_embedding)(const EmbeddingProblem<RotatedPanels>&, const Workers&);
   void (*rms_norm)(const RmsNormProblem&, const Workers&);
   void (*rotary)(const RotaryProblem&, const Workers&);
-  void (*swiglu)(const SwiGluProblem&, const Workers&);
+  void (*gated_unit)(const GatedUnitProblem&, const Workers&);
   void (*loop_gate)(const LoopGateProblem&, const Workers&);
   void (*gated_residual)(const GatedResidualProblem&, const Workers&);
   void (*attention)(const AttentionProblem&, const Workers&);

@@ -106,6 +106,7 @@ void multiply(const Call& call, const Storage<Weight>& storage, std::span<const 
     p.residual = residual.floats();
   }
   p.gated = fused & kGate;
+  p.gelu = p.gated && call.integer("gelu");
   for (Index i = 0; i < p.count - p.gated; ++i) p.outputs[i] = call.output(i, shape_of(i)).floats();
   if (p.tokens > 0) storage.multiply(p, Workers(call));
 }
@@ -154,6 +155,9 @@ void add_ops(std::vector<Op>& ops, const Storage<Weight>& storage) {
                 product(storage, "GateUp", {{"gate"}, {"up"}}, kNorm | kGate)}) {
     std::ranges::copy(storage.last_inputs, std::back_inserter(op.signature.inputs));
     std::ranges::copy(storage.layout, std::back_inserter(op.signature.attributes));
+    if (op.signature.name.ends_with("GateUp")) {
+      op.signature.attributes.push_back(integer_attribute("gelu", 0));
+    }
     ops.push_back(op);
   }
 }

@@ -21,12 +21,14 @@ void rms_norm(const RmsNormProblem& p, const Workers& workers) {
 }
 
 void rotary(const RotaryProblem& p, const Workers& workers) {
-  for_each_row(workers, p.tokens, 2 * p.heads * p.pairs, [&](Index token) {
+  const Index width = p.heads * p.head_width;
+  for_each_row(workers, p.tokens, width, [&](Index token) {
+    if (2 * p.pairs < p.head_width) convert(p.x + token * width, p.output + token * width, width);
     for_each_vector(p.pairs, [&](Index i, Index n) {
       const Floats cos = load(p.cos + token * p.pairs + i, n);
       const Floats sin = load(p.sin + token * p.pairs + i, n);
       for (Index head = token * p.heads; head < (token + 1) * p.heads; ++head) {
-        const Index first = 2 * head * p.pairs + i, second = first + p.pairs;
+        const Index first = head * p.head_width + i, second = first + p.pairs;
         const Floats a = load(p.x + first, n), b = load(p.x + second, n);
         store(p.output + first, a * cos - b * sin, n);
         store(p.output + second, b * cos + a * sin, n);
@@ -35,13 +37,13 @@ void rotary(const RotaryProblem& p, const Workers& workers) {
   });
 }
 
-void swiglu(const SwiGluProblem& p, const Workers& workers) {
+void gated_units(const GatedUnitProblem& p, const Workers& workers) {
   constexpr Index kRun = 1024;
   for_each_row(workers, divide_up(p.size, kRun), kRun, [&](Index run) {
     const Index start = run * kRun;
     for_each_vector(least(kRun, p.size - start), [&](Index i, Index n) {
-      store(p.output + start + i, swiglu(load(p.gate + start + i, n), load(p.up + start + i, n)),
-            n);
+      const Floats gate = load(p.gate + start + i, n), up = load(p.up + start + i, n);
+      store(p.output + start + i, gated_unit(gate, up, p.gelu), n);
     });
   });
 }

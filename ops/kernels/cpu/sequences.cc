@@ -56,42 +56,20 @@ Sequences Sequences::appending(const Call& call, Caches caches) {
                   carried_over(call, 4, "past_value_codes"));
   }
   all.add_sequences();
-  const bool packed = !all.table_.empty();
-  const Tensor key = call.input("key", 3), value = call.input("value", 3);
-  const Index width = all.keys_.shape[1] * all.head_width_;
-  call.require(
-      key.shape == Shape{all.query_.shape[0], key.shape[1], width} && value.shape == key.shape,
-      "new keys and values with the cache's heads");
-  std::span<const SequenceRow> table;
-  Index ring_slots = 0;
-  if (packed) {
-    table = sequence_table(call, "key_sequences", key);
-    call.require(table.size() == all.sequences_.size(), "keys for each sequence");
-    const Index spare = call.integer("spare_slots");
-    call.require(0 <= spare && std::max(spare, all.window_) < Index{1} << 40, "a ring's size");
-    if (all.window_) ring_slots = all.window_ + spare;
-  }
-  Index offset = 0;
-  for (size_t i = 0; i < all.sequences_.size(); ++i) {
-    Sequence& s = all.sequences_[i];
-    s.appended = packed ? table[i].tokens : key.shape[1];
-    s.new_keys = key.floats() + offset;
-    s.new_values = value.floats() + offset;
-    offset += s.appended * width;
-    if (ring_slots && ring_slots < s.cache.slots) {
-      s.cache.slots = ((ring_slots - 1) / s.cache.page_slots + 1) * s.cache.page_slots;
-    }
-    call.require(s.queries <= s.appended && s.appended <= s.columns,
-                 "a new key for each query, and a column for each new key");
-    call.require(s.reach <= s.cache.slots,
-                 "a cache allocated in advance, with room for the context or the window");
-  }
+  all.add_new_keys();
+  return all;
+}
+
+Sequences Sequences::peeking(const Call& call) {
+  Sequences all(call, call.input("past_keys", 4), call.input("past_values", 4), Caches::kPaged);
+  all.add_sequences();
+  all.add_new_keys();
   return all;
 }
 
 AttentionProblem Sequences::problem() const {
   return {sequences_.data(), std::ssize(sequences_), keys_.type, keys_.shape[1], group_,
-          head_width_};
+          head_width_,       call_.real("cap")};
 }
 
 Sequences::Sequences(const Call& call, const Tensor& keys, const Tensor& values, Caches caches)
@@ -106,6 +84,7 @@ Sequences::Sequences(const Call& call, const Tensor& keys, const Tensor& values,
   call.require(keys.type == Type::kFloat32 || keys.type == Type::kFloat16,
                "a float32 or float16 cache");
   call.require(window_ >= 0, "a window that is not negative");
+  call.require(call.real("cap") >= 0, "a cap that is not negative");
   if (caches != Caches::kPadded) table_ = sequence_table(call, "sequences", query_);
 }
 
@@ -118,6 +97,39 @@ void Sequences::use_codes(const Tensor& keys, const Tensor& values) {
 }
 
 void Sequences::add_sequences() { table_.empty() ? add_rows() : add_packed(); }
+
+void Sequences::add_new_keys() {
+  const bool packed = !table_.empty();
+  const Tensor key = call_.input("key", 3), value = call_.input("value", 3);
+  const Index width = keys_.shape[1] * head_width_;
+  call_.require(
+      key.shape == Shape{query_.shape[0], key.shape[1], width} && value.shape == key.shape,
+      "new keys and values with the cache's heads");
+  std::span<const SequenceRow> table;
+  Index ring_slots = 0;
+  if (packed) {
+    table = sequence_table(call_, "key_sequences", key);
+    call_.require(table.size() == sequences_.size(), "keys for each sequence");
+    const Index spare = call_.integer("spare_slots");
+    call_.require(0 <= spare && std::max(spare, window_) < Index{1} << 40, "a ring's size");
+    if (window_) ring_slots = window_ + spare;
+  }
+  Index offset = 0;
+  for (size_t i = 0; i < sequences_.size(); ++i) {
+    Sequence& s = sequences_[i];
+    s.appended = packed ? table[i].tokens : key.shape[1];
+    s.new_keys = key.floats() + offset;
+    s.new_values = value.floats() + offset;
+    offset += s.appended * width;
+    if (ring_slots && ring_slots < s.cache.slots) {
+      s.cache.slots = ((ring_slots - 1) / s.cache.page_slots + 1) * s.cache.page_slots;
+    }
+    call_.require(s.queries <= s.appended && s.appended <= s.columns,
+                  "a new key for each query, and a column for each new key");
+    call_.require(s.reach <= s.cache.slots,
+                  "a cache allocated in advance, with room for the context or the window");
+  }
+}
 
 void Sequences::add_rows() {
   const Tensor mask = call_.input("mask", 2);

@@ -25,6 +25,7 @@ class Sequences {
  public:
   static Sequences reading(const Call& call, Caches caches);
   static Sequences appending(const Call& call, Caches caches);
+  static Sequences peeking(const Call& call);
 
   AttentionProblem problem() const;
 
@@ -32,6 +33,7 @@ class Sequences {
   Sequences(const Call& call, const Tensor& keys, const Tensor& values, Caches caches);
   void use_codes(const Tensor& keys, const Tensor& values);
   void add_sequences();
+  void add_new_keys();
   void add_rows();
   void add_packed();
   void add(Index queries, Index columns, const int64_t* mask, const int64_t* pages, Index count);

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from models import PARITY, expected
+from models import PARITY, expected, reference_logits
 
 from lowering.readers.loading import open_source, source_weights
 from lowering.rope import (
@@ -10,17 +10,9 @@ from lowering.rope import (
     YarnScaling,
     rotary_frequencies,
 )
-from lowering.tools.verify import reference as module
-from lowering.tools.verify.reference import Reference
+from lowering.tools.verify import operations as module
 from lowering.tools.verify.rotary import speeds_and_amplitude
 from lowering.weights.lazy import Weight
-
-
-def logits(reference, ids):
-    x, first_inputs = reference.embed(ids), {}
-    for loop, block, _ in reference.decoder.visits():
-        x = reference.block(x, loop, block, first_inputs.setdefault(block, x))
-    return reference.logits(x)
 
 
 @pytest.mark.parametrize("name", ["loop-small", "riftco-small"])
@@ -40,7 +32,7 @@ def test_reference_gives_an_independent_runtimes_logits_from_small_pieces(name, 
 
     weights = {name: watched(weight) for name, weight in source_weights(opened, spec).items()}
     ids, true = expected(name)
-    actual = logits(Reference(spec.decoder(), weights), ids[0].tolist())
+    actual = reference_logits(spec, module.Operations(weights), ids[0].tolist())
     np.testing.assert_allclose(actual, true[0], atol=1e-4)
     assert 0 < largest <= 700
 
@@ -60,7 +52,7 @@ def test_reference_gives_an_independent_runtimes_logits_from_small_pieces(name, 
 )
 def test_rotary_speeds_agree_with_the_builders_to_float32_rounding(scaling, looped):
     spec = looped.changed(head_width=24, rope_theta=5e5, rope_scaling=scaling).spec
-    speeds, amplitude = speeds_and_amplitude(spec.attention(0).rope)
+    speeds, amplitude = speeds_and_amplitude(spec.attention(0).rope, 1)
     built_speeds, built_amplitude = rotary_frequencies(24, 5e5, scaling)
     np.testing.assert_allclose(speeds, built_speeds, rtol=1e-6)
     assert amplitude == pytest.approx(built_amplitude)

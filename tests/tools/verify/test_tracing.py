@@ -27,7 +27,7 @@ def test_a_bfloat16_value_is_fetched_as_float32():
     narrow = ir.val("narrow", ir.DataType.BFLOAT16, [9])
     cast = ir.node("Cast", [x], {"to": narrow.dtype}, outputs=[narrow])
     graph = ir.Graph([x], [], nodes=[cast], opset_imports={"": 21}, name="narrowing")
-    _add_output(graph, narrow)
+    _add_output(graph, narrow, None)
     content = ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString()
     given = np.random.default_rng(0).standard_normal(9, np.float32)
     (fetched,) = onnxruntime.InferenceSession(content).run(["narrow"], {"x": given})
