@@ -60,9 +60,9 @@ def expected(name):
         return results["input_ids"], results["logits"]
 
 
-def reference_logits(spec, operations, ids):
+def reference_logits(decoder, operations, ids):
     """From the NumPy reference that `verify` uses."""
-    reference = Reference(spec.decoder(), operations)
+    reference = Reference(decoder, operations)
     streams = [reference.embed(ids)]
     for number in range(len(reference.visits)):
         stage = Stage(reference, number, ids, streams.__getitem__)

@@ -52,8 +52,9 @@ def write_genai_files(
         }
 
     ends = [token for token in end_tokens if token < interface.vocabulary_size]
-    # genai fills a cache anew where the rotary angles switch, but only for this type and length.
-    refills = interface.rope_switch == _PHI3_SWITCH
+    # genai fills a cache anew where the rotary angles switch, but only for this type and length,
+    # and not if it is a ring.
+    refills = interface.rope_switch == _PHI3_SWITCH and not interface.rings
     context = min(filter(None, [interface.maximum_context, not refills and interface.rope_switch]))
     model = {
         "type": "phi3" if refills else "decoder",

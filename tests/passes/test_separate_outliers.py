@@ -81,7 +81,7 @@ def test_separate_columns_leave_the_cache_in_float16():
 
 
 def true_logits(spec, weights):
-    return reference_logits(spec, Operations(weights), IDS)
+    return reference_logits(spec.decoder(), Operations(weights), IDS)
 
 
 def as_q4_0(weight):

@@ -12,6 +12,7 @@ import lowering
 from lowering.ops.catalog import OPS
 from lowering.ops.standard import type_of
 from lowering.ops.traits import EVERY_TOKEN, PER_TOKEN
+from lowering.readers.families.gemma4 import Gemma4Spec
 from lowering.targets import TARGETS
 from lowering.targets.pipeline import stages
 
@@ -67,3 +68,16 @@ def test_an_op_gets_the_positions_that_its_record_asks_for(monkeypatch, reach, t
     list(stages(model, TARGETS["cpu"], "keep"))
     *_, last = (node for node in model.graph if node.op_type == "SwiGLU")
     assert (type_of(last.inputs[0]).shape[1] != "tokens") == trimmed
+
+
+def test_blocks_that_write_no_cache_skip_all_but_the_scored_positions(exported):
+    sizes = {name: value for name, value in vars(WINDOWED).items() if "loop" not in name}
+    sizes |= {"architecture": "gemma4", "block_count": 4, "windowed_blocks": (0, 2)}
+    folder = exported(Gemma4Spec(**sizes, borrowing_block_count=2))
+    assert rows_of_each_block(folder, 200) == [200, 1, 1, 1]
+
+    ids = np.random.default_rng(0).integers(97, size=600)  # longer than a chunk, and than a ring
+    plain = lowering.Session(exported(Gemma4Spec(**sizes, borrowing_block_count=2), "onnx"))
+    np.testing.assert_allclose(
+        lowering.Session(folder).logits([ids]), plain.logits([ids]), atol=1e-3
+    )

@@ -9,6 +9,8 @@ from lowering.tools.commands.options import Loops, Revision, Source, WindowPolic
 if TYPE_CHECKING:
     from lowering.model.decoder import Decoder
 
+_SEPARATORS = {"heads": "; "}
+
 
 def check(
     source: Source,
@@ -55,7 +57,9 @@ def _shape(decoder: "Decoder") -> Iterator[tuple[str, str]]:
     for loop in decoder.schedule[1:2]:
         if isinstance(loop.before, Norm):
             facts["between loops"].append("the final norm")
-    yield from ((heading, ", ".join(texts)) for heading, texts in facts.items())
+    yield from (
+        (heading, _SEPARATORS.get(heading, ", ").join(all_of)) for heading, all_of in facts.items()
+    )
 
     yield "context", str(decoder.maximum_context)
     windows = decoder.windows()

@@ -6,10 +6,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Container
+from itertools import groupby
 from typing import NamedTuple
 
 import networkx as nx
 
+from lowering.model.decoder import Decoder
 from lowering.model.part import Label
 from lowering.tools.viewer.figure import Box, Figure, Frame, Link
 from lowering.tools.viewer.snapshot import Place, Step, Tensor
@@ -28,30 +30,37 @@ class _Key(NamedTuple):
     """Which group of identical blocks it is in."""
 
 
-_CACHE = _Key("cache")
+_CACHE, _LOOP = "cache", "Loop"
+_HEADS_RANK = 4  # of keys and values
 
 
 def architecture(viewed: ViewedModel) -> tuple[Figure, list[Place | None]]:
     """The figure, and the block that each of its boxes opens."""
     step = viewed.steps[0]
-    groups = identical_blocks(step)
+    groups = _sections(viewed.decoder) or identical_blocks(step)
     keys = _keys(step, groups)
+
+    details: dict[_Key, dict[str, None]] = defaultdict(dict)
+    for node in step.nodes:
+        if node.label:
+            details[keys[node.name]].setdefault(node.label.detail)
 
     folded: nx.DiGraph[_Key] = nx.DiGraph()
     for node in step.nodes:
         if node.label and (key := keys[node.name]) not in folded:
             frame = key.group if node.place else None  # a frame's contents repeat for each block
-            folded.add_node(key, box=_box(node.label, frame, viewed), opens=node.place)
+            label = node.label._replace(detail=" or ".join(details[key]))
+            folded.add_node(key, box=_box(label, frame, viewed), opens=node.place)
     frames = tuple(_frame(group, viewed) for group in groups)
     for tail, head, edge in data_flow(step).edges(data=True):
         if tail in keys and head in keys and keys[tail] != keys[head]:
             _connect(folded, keys[tail], keys[head], edge["tensor"], frames)
     rows = _add_weights(folded, viewed, keys)
-    if _CACHE in folded:
-        readers = list(folded.successors(_CACHE))
-        feeder = next(key for key in folded.predecessors(readers[1]) if key != _CACHE)
+    for cache in [key for key in folded if key.part == _CACHE]:
+        readers = list(folded.successors(cache))
+        feeder = next(key for key in folded.predecessors(readers[1]) if key != cache)
         branches = folded.successors(feeder)
-        rows.insert(1, _around(_CACHE, list(dict.fromkeys([*readers, *branches]))))
+        rows.insert(1, _around(cache, list(dict.fromkeys([*readers, *branches]))))
 
     index = {key: number for number, key in enumerate(folded)}
     figure = Figure(
@@ -63,6 +72,18 @@ def architecture(viewed: ViewedModel) -> tuple[Figure, list[Place | None]]:
         roomy=True,
     )
     return figure, [folded.nodes[key]["opens"] for key in folded]
+
+
+def _sections(decoder: Decoder) -> list[list[Place]]:
+    """Cut the visits where looping or the kind of attention changes, if the blocks differ in that.
+
+    Each section is one frame, whatever else its blocks differ in.
+    """
+    places = [Place(visit.loop, visit.block) for visit in decoder.visits()]
+    looped = {place.block for place in places if place.loop}
+    kinds = [(n in looped, type(block.attention)) for n, block in enumerate(decoder.blocks)]
+    runs = groupby(places, lambda place: (kinds[place.block], place.loop > 0))
+    return [list(run) for _, run in runs] if len(set(kinds)) > 1 else []
 
 
 def _keys(step: Step, groups: list[list[Place]]) -> dict[str, _Key]:
@@ -94,12 +115,16 @@ def _connect(
     if tail.group == head.group:
         # What runs between two loops feeds the residual stream, which is drawn entering once.
         has_entered = folded.nodes[tail]["opens"] is None and any(folded.successors(tail))
-        if not tensor.is_block_output and not has_entered:
+        if tail.group is None or not (tensor.is_stream or has_entered):
             folded.add_edge(tail, head, kind="flow")
     elif tensor.is_block_output:
         # The residual stream enters a block in several places. The first stands for them all.
         entry = head if head.group is None else next(k for k in folded if k.group == head.group)
-        if tail.group is None or head.group is None:
+        if (
+            tail.group is None
+            or head.group is None
+            or _is_loop(frames[tail.group]) != _is_loop(frames[head.group])
+        ):
             folded.add_edge(tail, entry, kind="flow")
             return
         # A line from the foot of one frame to the top of the next would cross every other.
@@ -107,10 +132,19 @@ def _connect(
         leaving = add(_Key(f"to {to}"), Box("port", "Hidden state", f"to {to}"), tail)
         coming = add(_Key(f"from {source}"), Box("port", "Hidden state", f"from {source}"), head)
         folded.add_edges_from([(tail, leaving), (coming, entry)], kind="flow")
-    else:
-        add(_CACHE, Box("cache", "Loop 1's cache", "each block's keys and values"), tail)
+    elif len(tensor.shape or ()) == _HEADS_RANK:
+        box = Box("cache", "Shared cache", "the last block's keys and values")
+        if folded.nodes[head]["opens"].loop:
+            box = Box("cache", "Loop 1's cache", "each block's keys and values")
+        cache = add(_Key(_CACHE, tail.group), box, tail)
         own = [key for key in folded.successors(tail) if key.group == tail.group]
-        folded.add_edges_from([(tail, _CACHE), *((_CACHE, k) for k in (*own, head))], kind="cache")
+        folded.add_edges_from(
+            [(tail, cache), *((cache, k) for k in (*own, head) if k != cache)], kind="cache"
+        )
+    elif folded.nodes[head]["box"].frame is not None:
+        # As with the stream, a line across the frames would cross every other.
+        port = Box("port", tail.part, "this block's", head.group)
+        folded.add_edge(add(_Key(f"from {tail.part}", head.group), port, head), head, kind="flow")
 
 
 def _add_weights(
@@ -156,10 +190,14 @@ def _around(store: _Key, readers: list[_Key]) -> list[_Key]:
     return [readers[0], store, *readers[1:]]
 
 
+def _is_loop(frame: Frame) -> bool:
+    return frame.title.startswith(_LOOP)
+
+
 def _frame(group: list[Place], viewed: ViewedModel) -> Frame:
     loops, blocks = {place.loop + 1 for place in group}, {place.block for place in group}
-    looped = viewed.decoder.loop_count > 1
-    title = numbered("Loop", loops) if looped else numbered("Block", blocks)
+    looped = any(visit.loop and visit.block in blocks for visit in viewed.decoder.visits())
+    title = numbered(_LOOP, loops) if looped else numbered("Block", blocks)
     if "block_count" in viewed.stand_ins:
         return Frame(title if looped else "Blocks", "× ?", stacked=True)
     repeats = f"× {len(group)} blocks" if looped and len(group) > 1 else f"× {len(group)}"

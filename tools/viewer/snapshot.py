@@ -34,6 +34,11 @@ class Tensor(NamedTuple):
         """The embedding's output counts, as the first block's input."""
         return self.role == "computed" and self.name.endswith(".output")
 
+    @property
+    def is_stream(self) -> bool:
+        """Whether it is the residual stream as a block takes it up."""
+        return self.is_block_output or (self.role == "computed" and self.name.endswith(".stream"))
+
 
 class Node(NamedTuple):
     name: str

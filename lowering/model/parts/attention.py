@@ -61,7 +61,8 @@ class Attention(Part):
     def members(self) -> Iterator[Part | Parameter]:
         query, key, value, output = self.projections()
         yield from present(query, key, None if self.keys_as_values else value, output)
-        yield from present(self.query_norm, self.key_norm, self.value_norm, self.query_factor)
+        yield from present(self.query_norm, self.key_norm, self.value_norm)
+        yield from present(self.rope, self.query_factor)
 
     def build(self, g: PartWriter, x: Value) -> Value:
         attended = self.attend(g, x, self.queries(g, x), *self.keys_and_values(g, x))
@@ -123,7 +124,7 @@ class BorrowingAttention(Attention):
 
     def members(self) -> Iterator[Part]:
         query, _, _, output = self.projections()
-        yield from present(query, output, self.query_norm, self.query_factor)
+        yield from present(query, output, self.query_norm, self.rope, self.query_factor)
 
     def keys_and_values(self, g: PartWriter, x: Value) -> tuple[Value, ...]:
         return g.first_heads[self.lender]

@@ -35,6 +35,8 @@ class Embedding(Part):
         return Label("Embedding", detail, ("vocabulary_size", "model_width"))
 
     def facts(self) -> Iterator[tuple[str, str]]:
+        if self.name != Embedding.name:
+            return  # the part that holds it speaks for it
         yield "width", str(self.width)
         if self.multiplier != 1:
             yield "multipliers", f"embedding {self.multiplier:g}"

@@ -41,7 +41,6 @@ class GatedLoopAttention(Attention):
         nearby = self.within(self.loop_window, g, query, *heads)
         g.label = attention_label("Global attention", None)
         everything = self.within(None, g, query, *g.first_heads[g.block])
-        g.label = GATING
         return self._blend(g, everything, nearby, g("Sigmoid", self.gate_logits(g, query)))
 
     def window_in(self, loop: int) -> int | None:
@@ -49,6 +48,7 @@ class GatedLoopAttention(Attention):
 
     def gate_logits(self, g: PartWriter, query: Value) -> Value:
         """Compute dot(query[h], weight[h]) + bias[h], for each token and head h."""
+        g.label = GATING
         weight, bias = (g.weight(one) for one in self.gate_members() if isinstance(one, Parameter))
         products = g("Mul", self._by_head(g, query), weight)
         return g("Add", g("ReduceSum", products, g.integers(3), keepdims=0), bias)
@@ -76,4 +76,5 @@ class StreamGatedLoopAttention(GatedLoopAttention):
         return self.gate_norm, Projection("loop_gate", Role.ATTENTION_GATE, self.width, heads, True)
 
     def gate_logits(self, g: PartWriter, query: Value) -> Value:
+        g.label = GATING._replace(detail="g, from the block's input")
         return g.through(g.block_input, *self.gate_members())

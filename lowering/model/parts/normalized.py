@@ -28,6 +28,8 @@ class SteppingBlock(Block):
         for (norm, part, result_norm), step in zip(self.branches(), self.steps, strict=True):
             g.label = part.label
             x = g.through(x, norm)
+            if part is self.attention:
+                x.name = f"loops.{g.loop}.blocks.{g.block}.stream"  # the viewer draws no residual
             x = g("Add", x, step.build(g, g("Sub", g.through(x, part, result_norm), x)))
         return x
 

@@ -104,8 +104,8 @@ def _finish(draft: Draft) -> None:
         draft.values["full_key_value_head_count"] = None
     if "per_layer_config" in draft.document:
         _read_full_blocks(draft, set(range(draft.size("block_count") or 0)) - set(windowed or ()))
-    sizes = {draft.get("vocab_size"), draft.parse("vocab_size_per_layer_input", int)}
-    if draft.values["block_embedding_width"] and len(sizes) > 1:
+    is_other_size = draft.get("vocab_size_per_layer_input") != draft.get("vocab_size")
+    if draft.values["block_embedding_width"] and is_other_size:
         draft.refuse(
             f"{draft.show('vocab_size_per_layer_input')} is not {draft.show('vocab_size')}"
         )

@@ -28,8 +28,14 @@ OTHER_MODULES = (
 )
 """The modules that text never passes through."""
 
-_TIED = "tie_word_embeddings"
-_SHARED_KEYS = ("dtype", "torch_dtype", "quantization_config", "quantization", "auto_map")
+_SHARED_KEYS = (
+    "tie_word_embeddings",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "quantization",
+    "auto_map",
+)
 
 
 def other_parts(document: Document) -> tuple[str, ...]:
@@ -48,9 +54,6 @@ def text_config(origin: str, document: Document) -> Document:
         merged["model_type"] = wrapper.text_type
     if isinstance(names := document.get("architectures"), list):
         merged["architectures"] = [name for name in names if not _is_whole(wrapper, str(name))]
-    # transformers 4 heeds the inner key and 5 the outer. An untied model must store its head.
-    if _TIED in document and text.get(_TIED) is not False:
-        merged[_TIED] = document[_TIED]
     return merged
 
 

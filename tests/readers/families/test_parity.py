@@ -51,7 +51,7 @@ def test_genai_gives_them_too(family, exported):
 def test_the_reference_of_verify_gives_them_too(family):
     folder, expected, _ = tiny(family)
     spec, weights = load(folder)
-    actual = reference_logits(spec, Operations(weights), IDS.tolist())
+    actual = reference_logits(spec.decoder(), Operations(weights), IDS.tolist())
     np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 

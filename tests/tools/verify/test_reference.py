@@ -32,7 +32,7 @@ def test_reference_gives_an_independent_runtimes_logits_from_small_pieces(name, 
 
     weights = {name: watched(weight) for name, weight in source_weights(opened, spec).items()}
     ids, true = expected(name)
-    actual = reference_logits(spec, module.Operations(weights), ids[0].tolist())
+    actual = reference_logits(spec.decoder(), module.Operations(weights), ids[0].tolist())
     np.testing.assert_allclose(actual, true[0], atol=1e-4)
     assert 0 < largest <= 700
 
