@@ -55,8 +55,10 @@ def AnglesByLength(
     """
     at, edge = op.Cast(positions, to=TensorProto.FLOAT), op.Cast(switch, to=TensorProto.FLOAT)
     told = op.Cast(final_lengths, to=TensorProto.FLOAT)
-    first, length = op.ReduceMin(at, [1]), op.ReduceMax(at, [1]) + 1.0
-    is_long = op.Where(told > 0.0, told, length) > edge
+    # On the CUDA provider, ReduceMin and ReduceMax would load cuDNN.
+    first, _first_at = op.TopK(at, [1], largest=0)
+    last, _last_at = op.TopK(at, [1])
+    is_long = op.Where(told > 0.0, told, last + 1.0) > edge
     stale = is_long & (told < 1.0) & (first > 0.0) & (first <= edge)
     zero = op.Gather(op.Constant(value_floats=[0.0]), op.Cast(stale, to=TensorProto.INT64))
     spoiled = op.Unsqueeze(op.Where(stale, op.Constant(value_float=_NAN), zero), [2])

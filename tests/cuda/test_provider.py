@@ -27,7 +27,9 @@ from models import (
     expected,
     save_checkpoint,
 )
+from readers.families.configs import config_of
 from readers.gguf.writing import contents, random_blocks, write_file
+from readers.tiny import spec_of
 
 import lowering
 from lowering.runtime.buffers import DeviceBuffer
@@ -48,7 +50,18 @@ SPECS = {
     "qwen2": dataclasses.replace(DENSE, query_key_value_bias=True, tied_embeddings=True),
     "qwen3": dataclasses.replace(DENSE, query_key_norm=True, head_width=24),
 }
+FAMILIES = [
+    "gemma2",
+    "gemma3_text",
+    "gemma4_text",
+    "phi3",
+    "olmo3",
+    "ministral3",
+    "dory",
+    "iquestpltcoder",
+]
 MODELS = [
+    *itertools.product(FAMILIES, ["bf16"]),
     *itertools.product(SPECS, ("fp32", "fp16", "bf16", "int8", "int4")),
     ("gguf with offsets", "keep"),
     ("large key bias", "keep"),
@@ -59,6 +72,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "cuda_graph.py"
 @pytest.fixture(params=MODELS, ids="-".join)
 def folder(request, exported, tmp_path):
     name, precision = request.param
+    if name in FAMILIES:
+        (tmp_path / "config.json").write_text(json.dumps(config_of(name)))
+        spec = dataclasses.replace(spec_of(tmp_path / "config.json"), vocabulary_size=97)
+        return exported(spec, "cuda", precision)
     makers = {"gguf with offsets": quantized_gguf, "large key bias": biased_checkpoint}
     return exported(SPECS.get(name) or makers[name](tmp_path), "cuda", precision)
 
@@ -95,9 +112,12 @@ def test_only_arithmetic_on_shapes_is_left_to_the_cpu(folder, tmp_path):
     nodes = [event["args"] for event in events if "provider" in event.get("args", {})]
     on_the_cpu = [node for node in nodes if node["provider"] != "CUDAExecutionProvider"]
     assert len(nodes) > 20
+    assert [node["op_name"] for node in on_the_cpu if int(node["output_size"]) > 24] == []
     assert not [node for node in nodes if node["op_name"].startswith("Memcpy")]
-    assert all(int(node["output_size"]) <= 24 for node in on_the_cpu)
-    assert {t for node in on_the_cpu for x in node["input_type_shape"] for t in x} == {"int64"}
+    assert {t for node in on_the_cpu for x in node["input_type_shape"] for t in x} <= {
+        "int32",
+        "int64",
+    }
 
 
 @on_the_dry_gpu
@@ -111,6 +131,9 @@ def test_a_step_stays_on_one_stream_and_moves_only_its_inputs_and_logits(folder)
     sequence.feed([2])
 
     entries = journal()
+    if session.engine.manifest.spec["architecture"] in ("gemma4", "iquestpltcoder"):
+        # A block that attends to another's cache copies it first.
+        entries = [entry for entry in entries if entry[:2] != ["copy", "device->device"]]
     work = [i for i, entry in enumerate(entries) if entry[0] in ("launch", "product")]
     during = entries[work[0] : work[-1] + 1]
     assert {entry[0] for entry in during} <= {"launch", "product", "memset"}
@@ -118,7 +141,8 @@ def test_a_step_stays_on_one_stream_and_moves_only_its_inputs_and_logits(folder)
     assert stream != "0"
     assert not [entry for entry in entries if entry[0] in ("allocate", "free", "error")]
     copied = sorted(int(entry[2]) for entry in entries if entry[0] == "copy")
-    assert copied == sorted([8, 8, 8 * 42, 4 * session.interface.vocabulary_size])
+    lengths = [8] * bool(session.interface.rope_switch)
+    assert copied == sorted([8, 8, *lengths, 8 * 42, 4 * session.interface.vocabulary_size])
 
 
 @on_the_dry_gpu

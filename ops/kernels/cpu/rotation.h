@@ -35,9 +35,9 @@ LOWERING_INLINE void add_scaled(float* sums, const Row* rows, const uint8_t* spa
   }
 }
 
-// `top` is the peak of x, and `factor` multiplies its values.
+// `top` is the peak of x, which `hadamard` has made longer.
 template <int kSpan>
-LOWERING_INLINE void round_span(const float* x, float top, float factor, RotatedRow& row) {
+LOWERING_INLINE void round_span(const float* x, float top, RotatedRow& row) {
   const float inverse = top > 1e-34f ? 127 / top : 0;
   Floats total{};
   LOWERING_UNROLL for (Index i = 0; i < kSpan; i += kLanes) {
@@ -45,7 +45,7 @@ LOWERING_INLINE void round_span(const float* x, float top, float factor, Rotated
     store(row.values + i, rounded);
     total += to_floats(rounded);
   }
-  row.step = top * factor * (1.0f / 127);
+  row.step = top * (kept_length<kSpan>() / 127);
   const float whole = sum(total);
   row.total = whole >= -127 * kSpan && whole <= 127 * kSpan ? whole : 0;  // NaN rounds to anything
 }
@@ -75,8 +75,9 @@ struct RotatedInput {
       LOWERING_UNROLL for (int v = 0; v < kSpan / kLanes; ++v) {
         const Index at = start + v * kLanes;
         __builtin_prefetch(x + at + 1024);
-        values[v] = load(x + at) * load(balance + at);
-        if (scale) values[v] *= load(scale + at);
+        // In rms_norm's order, so that fusing a norm changes no bit.
+        values[v] = scale ? load(x + at) * factor * load(scale + at) : load(x + at);
+        values[v] *= load(balance + at);
       }
       hadamard(values);
       tops[start / kSpan] = peak(values);
@@ -84,10 +85,9 @@ struct RotatedInput {
         store(rotated + start + v * kLanes, values[v]);
       }
     }
-    factor *= kept_length<kSpan>();
     for (Index span = 0; span < tiling.blocks; ++span) {
       Row& row = rows[tiling.place(token, span)];
-      round_span<kSpan>(rotated + span * kSpan, tops[span], factor, row);
+      round_span<kSpan>(rotated + span * kSpan, tops[span], row);
       row.complete(kSpan);
     }
   }

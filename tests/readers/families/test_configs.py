@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 
 import pytest
-from readers.families.zoo import CONFIGS, config_of, tiny
+from readers.families.configs import CONFIGS, config_of
+from readers.families.zoo import tiny
 from readers.tiny import refusal, spec_of
 from transformers import AutoConfig
 

@@ -6,7 +6,8 @@ import numpy as np
 import onnxruntime
 import onnxruntime_genai as genai
 import pytest
-from readers.families.zoo import SWITCH, tiny
+from readers.families.configs import SWITCH
+from readers.families.zoo import tiny
 from readers.running import logits_of
 from readers.tiny import spec_of
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from readers.families.zoo import SIZES, config_of
+from readers.families.configs import SIZES, config_of
 from readers.running import exported, largest_error, logits_of
 from readers.tiny import refusal
 from transformers import AutoConfig, AutoModelForImageTextToText

@@ -8,7 +8,8 @@ import pytest
 import torch
 from models import RUNTIMES, reference_logits
 from readers.families import loopcoder_v2
-from readers.families.zoo import CONFIGS, FAMILIES, config_of, tiny
+from readers.families.configs import CONFIGS, config_of
+from readers.families.zoo import FAMILIES, tiny
 from readers.running import IDS, largest_error
 from readers.tiny import load
 from safetensors.torch import load_file
