@@ -63,6 +63,12 @@ def trim_positions(model: ir.Model, spare_slots: int, padded_on_the_right: bool)
         infer_types(node)
 
 
+def needed_positions(graph: ir.Graph, tokens: int) -> dict[ir.Node, int]:
+    """Count the positions of a prompt that each node must compute for the last one's logits."""
+    margins, _ = _analyse(graph, 0, set())
+    return {node: int(min(1 + margins[node.outputs[0]], tokens)) for node in graph}
+
+
 def _analyse(
     graph: ir.Graph, spare_slots: int, whole: set[ir.Node]
 ) -> tuple[dict[ir.Value, float], dict[ir.Node, list[_Need]]]:

@@ -3,17 +3,22 @@
 import json
 import platform
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from lowering.tools.benchmarks import speed, whole_jobs
+from lowering.ops.library import instruction_sets
+from lowering.tools.benchmarks import families, speed, whole_jobs
 from lowering.tools.benchmarks.models import Models
-from lowering.tools.benchmarks.page import write_page
+from lowering.tools.benchmarks.page import update_page
 
 _SECTIONS: dict[str, Callable[[Models, int], Any]] = {
-    "main": speed.main_table,
+    "main": partial(speed.main_table, prompt=512),
+    "long": partial(speed.main_table, prompt=4096),
+    "eight": speed.short_runs,
+    "families": families.family_table,
     "shapes": speed.other_shapes,
     "genai": speed.in_genai,
     "export": whole_jobs.exporting,
@@ -23,7 +28,7 @@ _SECTIONS: dict[str, Callable[[Models, int], Any]] = {
 
 
 def main(
-    work: Annotated[Path, typer.Argument(help="Keeps the models (50 GB) and the results.")],
+    work: Annotated[Path, typer.Argument(help="Keeps the models (70 GB) and the results.")],
     sections: Annotated[
         list[str] | None,
         typer.Argument(help=f"Of {', '.join(_SECTIONS)}. By default, those with no results yet."),
@@ -41,12 +46,13 @@ def main(
         raise typer.BadParameter(f"there is no section {', '.join(sorted(unknown))}")
     work.mkdir(parents=True, exist_ok=True)
     files = {name: work / f"{name}.json" for name in _SECTIONS}
+    method = {"rounds": rounds, "processor": processor, "kernels": instruction_sets()[0]}
     for name in sections or [name for name in _SECTIONS if not files[name].exists()]:
         results = _SECTIONS[name](Models(work, ik_llama, openvino), rounds)
-        files[name].write_text(json.dumps({"rounds": rounds, "results": results}, indent=1))
+        files[name].write_text(json.dumps(method | {"results": results}, indent=1))
     if docs:
-        write_page(
-            docs, {name: json.loads(file.read_bytes()) for name, file in files.items()}, processor
+        update_page(
+            docs, {name: json.loads(f.read_bytes()) for name, f in files.items() if f.exists()}
         )
 
 

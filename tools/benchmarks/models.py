@@ -54,6 +54,10 @@ class Models:
             lowering.export(self.checkpoint(name), folder, target, precision)
         return folder
 
+    def ours_from(self, file: Path) -> Path:
+        folder = self.work / f"{file.stem}-kept"
+        return folder if folder.exists() else lowering.export(file, folder)
+
     def gguf(self, name: str, kind: str) -> Path:
         file = self.work / f"{name}-{kind}.gguf"
         if not file.exists() and kind == "BF16":

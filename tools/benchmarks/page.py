@@ -10,7 +10,6 @@ from typing import Any
 
 import jinja2
 
-from lowering.ops.library import instruction_sets
 from lowering.tools.benchmarks.chart import draw_chart
 from lowering.tools.measuring.timing import Rates, best_peer, peers
 
@@ -33,30 +32,30 @@ def _cells(table: list[dict[str, Any]]) -> Iterator[Cell]:
     rows = {(row["precision"], row["prompt"]): row["engines"] for row in table}
     for precision, goals in _GOALS.items():
         for (measure, prompt), goal in zip(_CASES, goals, strict=True):
-            ours: Rates = rows[precision, prompt]["lowering"]
-            peer, theirs = best_peer(rows[precision, prompt], measure)
-            case = f"prompt {prompt}" if measure == "prompt" else f"decode at {prompt}"
-            yield Cell(precision, case, ours[measure], peer, theirs, goal, ours[f"{measure}_limit"])
+            if engines := rows.get((precision, prompt)):
+                ours: Rates = engines["lowering"]
+                case = f"prompt {prompt}" if measure == "prompt" else f"decode at {prompt}"
+                peer, limit = best_peer(engines, measure), ours[f"{measure}_limit"]
+                yield Cell(precision, case, ours[measure], *peer, goal, limit)
 
 
-def write_page(docs: Path, results: Mapping[str, Any], processor: str) -> None:
-    cells = list(_cells(results["main"]["results"]))
+def update_page(docs: Path, measured: Mapping[str, Any]) -> None:
+    """Write the page from these sections, and from its stored results for the others."""
+    store = docs / "performance.json"
+    sections = (json.loads(store.read_bytes()) if store.exists() else {}) | dict(measured)
+    rows = [
+        row for name in ("main", "long") if name in sections for row in sections[name]["results"]
+    ]
+    cells = list(_cells(rows))
     ratios: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for cell in cells:
         ratios[cell.case][cell.precision] = cell.ours / cell.theirs
-    (docs / "performance.svg").write_text(draw_chart(ratios), "utf-8")
+    if ratios:
+        (docs / "performance.svg").write_text(draw_chart(ratios), "utf-8")
 
     text = Path(__file__).with_name("page.md.jinja").read_text("utf-8")
     template = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    page = template.render(
-        **{name: section["results"] for name, section in results.items()},
-        rounds={name: section["rounds"] for name, section in results.items()},
-        cells=cells,
-        best_peer=best_peer,
-        version=version,
-        peers=peers,
-        processor=processor,
-        instruction_set=instruction_sets()[0],
-    )
-    (docs / "performance.md").write_text(page + "\n", "utf-8")
-    (docs / "performance.json").write_text(json.dumps(results, indent=1) + "\n", "utf-8")
+    helpers = {"best_peer": best_peer, "version": version, "peers": peers}
+    page = template.render(sections=sections, rows=rows, cells=cells, **helpers)
+    (docs / "performance.md").write_text(page.rstrip() + "\n", "utf-8")
+    store.write_text(json.dumps(sections, indent=1) + "\n", "utf-8")

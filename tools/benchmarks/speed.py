@@ -4,11 +4,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from timeit import timeit
 from typing import Any
 
+import lowering
 from lowering.choices import Precision
-from lowering.readers.loading import stored_spec
-from lowering.storage.manifest import read_manifest
+from lowering.runtime.sequence import Sequence
 from lowering.tools.benchmarks import limits
 from lowering.tools.benchmarks.engines import STEPS, THREADS, Run
 from lowering.tools.benchmarks.models import (
@@ -25,15 +26,19 @@ from lowering.tools.benchmarks.models import (
 from lowering.tools.measuring.memory import in_fresh_process
 from lowering.tools.measuring.timing import Rates, best_peer, medians
 
-PROMPTS = (512, 4096)
+_REPEATS = 5  # of a measure that takes a fraction of a second
 
 
-def interleaved(runs: Mapping[str, Run], rounds: int) -> dict[str, Rates]:
-    """Medians over rounds. A peer that is far behind another on both counts gets one round only."""
+def interleaved(runs: Mapping[str, Run], rounds: int, alike: bool = True) -> dict[str, Rates]:
+    """Give medians over rounds. Among runs of one model, a peer that is far behind gets one."""
     samples: dict[str, list[Rates]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
-            if samples[name] and _outclassed(name, {n: s[0] for n, s in samples.items()}, 0.85):
+            if (
+                alike
+                and samples[name]
+                and _outclassed(name, {n: s[0] for n, s in samples.items()}, 0.85)
+            ):
                 continue
             timing, peak = in_fresh_process(run.measure)
             sample = {
@@ -89,28 +94,40 @@ def _changed(runs: Mapping[str, Run], **changes: Any) -> dict[str, Run]:
     return {name: replace(run, **changes) for name, run in runs.items()}
 
 
-def main_table(models: Models, rounds: int) -> list[dict[str, Any]]:
-    """Measure every engine at each precision and length, and the limits before and after."""
+def main_table(models: Models, rounds: int, prompt: int) -> list[dict[str, Any]]:
+    """Measure every engine at each precision, and the limits before and after."""
     table = []
     for precision in PRECISIONS:
         runs = _contenders(models, LARGE, precision)
-        ours = runs["lowering"].path
-        spec = stored_spec(ours, read_manifest(ours))
-        for prompt in PROMPTS:
-            before = limits.measure_rates(models.work, THREADS)
-            results = interleaved(_changed(runs, prompt=prompt), rounds)
-            after = limits.measure_rates(models.work, THREADS)
-            rates = {kind: max(before[kind], after[kind]) for kind in before}
-            runs = {name: runs[name] for name in runs if name in _still_in_the_race(results)}
-            results["lowering"] |= {
-                "prompt_limit": limits.prompt_limit(spec, prompt, precision, rates),
-                "decode_limit": rates["read"] / limits.step_bytes(ours, prompt + STEPS // 2),
-                "weights_and_cache": limits.step_bytes(ours, prompt + STEPS),
-            }
-            table.append(
-                {"precision": precision, "prompt": prompt, "rates": rates, "engines": results}
-            )
+        if prompt > Run.prompt:
+            qualified = _still_in_the_race(interleaved(runs, 1))
+            runs = {name: run for name, run in runs.items() if name in qualified}
+        ours, before = runs["lowering"].path, limits.measure_rates(models.work, THREADS)
+        results = interleaved(_changed(runs, prompt=prompt), rounds)
+        rates = limits.highest(before, limits.measure_rates(models.work, THREADS))
+        results["lowering"] |= {
+            "prompt_limit": limits.prompt_limit(ours, prompt, precision, rates),
+            "decode_limit": rates["read"] / limits.step_bytes(ours, prompt + STEPS // 2),
+            "weights_and_cache": limits.step_bytes(ours, prompt + STEPS),
+        }
+        table.append({"precision": precision, "prompt": prompt, "rates": rates, "engines": results})
     return table
+
+
+def short_runs(models: Models, rounds: int) -> dict[str, Rates]:
+    """Time a step and a run of 8 scored tokens, as a draft's guesses are, in seconds."""
+    results: dict[str, Rates] = {}
+    for precision in PRECISIONS:
+        sequence = lowering.Session(models.ours(LARGE, precision), threads=THREADS).sequence()
+        sequence.feed(range(Run.prompt))
+
+        def seconds(tokens: int, sequence: Sequence = sequence) -> float:
+            sequence.rewind(Run.prompt)
+            return timeit(lambda: sequence.score(range(tokens)), number=1)
+
+        samples = [{"step": seconds(1), "eight": seconds(8)} for _ in range(_REPEATS * rounds)]
+        results[precision] = medians(samples)
+    return results
 
 
 def other_shapes(models: Models, rounds: int) -> dict[str, dict[str, Rates]]:
@@ -139,6 +156,12 @@ def other_shapes(models: Models, rounds: int) -> dict[str, dict[str, Rates]]:
             ),
             f"360M, one thread, prompt 256, {precision}": _changed(main, threads=1, prompt=256),
         }
+    for kind in ("Q8_0", "Q4_K_M"):
+        file = models.gguf(LARGE, kind)
+        runs = [Run("lowering", models.ours_from(file)), Run("llama.cpp, flash", file)]
+        if program := models.ik_llama:
+            runs.append(Run("ik_llama.cpp, repacked", file, program=program))
+        cases[f"SmolLM2-1.7B from its {kind} GGUF, keep"] = {run.engine: run for run in runs}
     return {name: interleaved(runs, rounds) for name, runs in cases.items()}
 
 
