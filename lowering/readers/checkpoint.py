@@ -1,5 +1,7 @@
 """Read a folder or a lone config, in whichever format it has."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from lowering.errors import LoweringError
@@ -9,10 +11,14 @@ from lowering.readers.folder import Folder
 from lowering.readers.hugging_face import HUGGING_FACE
 from lowering.readers.mistral import MISTRAL
 from lowering.readers.native import NATIVE
+from lowering.readers.quantized.tensors import decoded_weights
+from lowering.readers.safetensors_header import FLOAT_TYPES, TYPES
 from lowering.readers.shards import offers_weights, read_weights
 from lowering.readers.source import Config, Source, Tensors
+from lowering.readers.tensor_map import stored_parameters
 from lowering.readers.text import read_text
 from lowering.readers.tying import tie_embeddings
+from lowering.weights.roles import Parameter
 
 _FORMATS = (NATIVE, HUGGING_FACE, MISTRAL)
 _CONFIG_FILES = [form.config_file for form in _FORMATS]
@@ -40,7 +46,10 @@ def read_folder(folder: Folder) -> Source:
 
 def read_tensors(folder: Folder, form: CheckpointFormat, config: Config, spec: BaseSpec) -> Tensors:
     is_harmless = partial(form.is_harmless, config, spec)
-    origin, weights = read_weights(folder, form.weights_file, is_harmless)
+    types = TYPES if config.scheme else FLOAT_TYPES
+    origin, weights = read_weights(folder, form.weights_file, is_harmless, types)
+    if config.scheme:
+        weights = decoded_weights(origin, config.scheme, weights, _parameter_finder(form, spec))
     stored = {name: form.arrange(spec, name, weight) for name, weight in weights.items()}
     spellings = {form.bare_name(spec, name): name for name in stored}
 
@@ -50,6 +59,14 @@ def read_tensors(folder: Folder, form: CheckpointFormat, config: Config, spec: B
 
     tensors = Tensors(origin, stored, stored_name, partial(form.convert, spec))
     return tie_embeddings(tensors) if spec.tied_embeddings else tensors
+
+
+def _parameter_finder(form: CheckpointFormat, spec: BaseSpec) -> Callable[[str], Parameter | None]:
+    """Make a function from a stored name to its parameter. A tied model may store its head too."""
+    parameters = replace(spec, tied_embeddings=False).decoder().parameters.values()
+    bare_name = partial(form.bare_name, spec)
+    expected = stored_parameters(parameters, lambda name: bare_name(form.stored_name(spec, name)))
+    return lambda stored_name: expected.get(bare_name(stored_name))
 
 
 def _format_of(folder: Folder) -> CheckpointFormat:

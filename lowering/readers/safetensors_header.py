@@ -8,15 +8,27 @@ import json
 import math
 import os
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import ml_dtypes
+import numpy as np
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
 from lowering.errors import LoweringError, type_faults
 from lowering.readers.folder import Folder
 from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32, Weight
 
-TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+FLOAT_TYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16}
+CODE_TYPES: dict[str, np.dtype[Any]] = {
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+"""Only a quantized checkpoint has these."""
+TYPES: dict[str, np.dtype[Any]] = {**FLOAT_TYPES, **CODE_TYPES}
 
 _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -47,6 +59,10 @@ class Header:
         entry = self.entries[name]
         dtype, first = TYPES[entry.dtype], self.size + entry.data_offsets[0]
         return self.folder.weight(self.file, first, entry.shape, dtype)
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return next(name for name in TYPES if TYPES[name] == dtype)
 
 
 def read_header(folder: Folder, file: str) -> Header:

@@ -1,16 +1,17 @@
 """Safetensors, in one file or in shards, as lazy weights."""
 
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
 from lowering.errors import LoweringError, refuse
 from lowering.readers.folder import Folder
-from lowering.readers.safetensors_header import TYPES, read_header
+from lowering.readers.safetensors_header import CODE_TYPES, FLOAT_TYPES, read_header
 from lowering.weights.lazy import Weight
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_CODES_HINT = "; codes need a quantization_config in config.json"
 
 
 def offers_weights(folder: Folder, weights_file: str) -> bool:
@@ -18,15 +19,19 @@ def offers_weights(folder: Folder, weights_file: str) -> bool:
 
 
 def read_weights(
-    folder: Folder, weights_file: str, is_harmless: Callable[[str], bool]
+    folder: Folder, weights_file: str, is_harmless: Callable[[str], bool], types: Collection[str]
 ) -> tuple[str, dict[str, Weight]]:
     """The file that faults should name, and the tensors by their stored names."""
     origin, shards = _find_shards(folder, weights_file)
-    return origin, read_shards(folder, origin, shards, is_harmless)
+    return origin, read_shards(folder, origin, shards, is_harmless, types)
 
 
 def read_shards(
-    folder: Folder, origin: str, shards: Iterable[str], is_harmless: Callable[[str], bool]
+    folder: Folder,
+    origin: str,
+    shards: Iterable[str],
+    is_harmless: Callable[[str], bool],
+    types: Collection[str] = FLOAT_TYPES,
 ) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     homes: dict[str, str] = {}
@@ -38,8 +43,11 @@ def read_shards(
                 continue
             if homes.setdefault(name, shard) != shard:
                 faults.append(f"tensor {name} is in both {homes[name]} and {shard}")
-            elif entry.dtype not in TYPES:
-                faults.append(f"tensor {name} has type {entry.dtype}, not {' or '.join(TYPES)}")
+            elif entry.dtype not in types:
+                hint = _CODES_HINT if entry.dtype in CODE_TYPES else ""
+                faults.append(
+                    f"tensor {name} has type {entry.dtype}, not {' or '.join(types)}{hint}"
+                )
             else:
                 weights[name] = header.weight(name)
     refuse(origin, faults)

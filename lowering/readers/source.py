@@ -8,6 +8,7 @@ import numpy as np
 
 from lowering.errors import Fault
 from lowering.model.spec import BaseSpec
+from lowering.readers.quantized.scheme import Scheme
 from lowering.text.files import TextFiles
 from lowering.weights.lazy import FLOAT32, Weight
 
@@ -28,6 +29,8 @@ class Config:
     """What the file says its weights are. It serves size estimates and random weights."""
     left_out: tuple[str, ...] = ()
     """The parts of the checkpoint that are not the text model, such as "vision"."""
+    scheme: Scheme | None = None
+    """How its safetensors are quantized, if they are."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ REFUSED = [
     ({"model_type": ...}, "model_type is missing"),
     ({"model_type": "gemma3n"}, "model_type ('gemma3n') is not supported"),
     ({"hidden_act": "gelu"}, "hidden_act ('gelu')"),
-    ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config ('fp8')"),
+    ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config ('hqq')"),
     ({"quantization": {"bits": 4}}, "quantization ({'bits': 4})"),
     ({"model_type": "iquestcoder", "clip_qkv": 8.0}, "clip_qkv (8.0)"),
     ({"partial_rotary_factor": 0.5}, "partial_rotary_factor (0.5)"),
@@ -135,10 +135,7 @@ def test_no_value_of_any_type_gives_a_traceback(config_file, model_type):
 
 
 REASONS = {
-    "awq-llama-2-7b": ["quantization_config ('awq')"],
-    "deepseek-v3.1": ["deepseek_v3", "latent attention", "experts", "fp8"],
-    "devstral-2-123b-fp8": ["fp8"],
-    "gptq-llama-2-7b": ["quantization_config ('gptq')"],
+    "deepseek-v3.1": ["deepseek_v3", "latent attention", "experts"],
     "internlm2.5-7b": ["internlm2"],
     "mixtral-8x7b": ["mixtral", "mixture of experts"],
     "mlx-4bit-iquest-loop-instruct": ["quantized by MLX"],

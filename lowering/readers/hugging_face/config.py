@@ -12,6 +12,7 @@ from lowering.readers.hugging_face.rope import read_rope
 from lowering.readers.hugging_face.unknown import unknown_settings
 from lowering.readers.hugging_face.unsupported import judged_keys, unsupported_settings
 from lowering.readers.hugging_face.windows import read_windows
+from lowering.readers.quantized.config import read_scheme
 from lowering.readers.source import Config
 from lowering.text.files import Document
 from lowering.weights.lazy import BFLOAT16, FLOAT16, FLOAT32
@@ -56,10 +57,12 @@ def read_config(origin: str, document: Document) -> Config:
     read_rope(draft, family)
     read_windows(draft, family)
     family.finish(draft)
-    draft.refuse(*_other_model(draft, family), *_unread_settings(draft, family))
+    scheme, scheme_faults = read_scheme(document)
+    draft.refuse(*scheme_faults, *_other_model(draft, family), *_unread_settings(draft, family))
 
     weight_type = document.get("dtype") or document.get("torch_dtype")
-    return draft.finish(origin, _WEIGHT_TYPES.get(str(weight_type), FLOAT32))
+    config = draft.finish(origin, _WEIGHT_TYPES.get(str(weight_type), FLOAT32))
+    return replace(config, scheme=scheme)
 
 
 def _family(origin: str, document: Document) -> Family:
@@ -69,7 +72,7 @@ def _family(origin: str, document: Document) -> Family:
     if model_type not in families:
         found = f"({model_type!r}) is not supported" if "model_type" in document else "is missing"
         fault = f"model_type {found}; the supported ones are {', '.join([*families, *WRAPPERS])}"
-        refuse(origin, [fault, *unsupported_settings(document, {})])
+        refuse(origin, [fault, *read_scheme(document)[1], *unsupported_settings(document, {})])
     return families[model_type]
 
 

@@ -11,7 +11,7 @@ _FEATURES: Features = {
         "hidden_act": ("silu", "swish"),
         "hidden_activation": ("silu", "swish"),
     },
-    "a quantized checkpoint": {"quantization_config": ({},), "compression_config": ({},)},
+    "the first spelling of compressed-tensors": {"compression_config": ({},)},
     "a checkpoint quantized by MLX": {"quantization": ({},)},
     "a mixture of experts": {
         "num_local_experts": (0,),

@@ -44,6 +44,11 @@ def read_adapter(folder: Folder) -> Source:
         raise LoweringError(
             f"{folder.name}: an adapter on a multimodal model is not supported; merge it first"
         )
+    if config.scheme:
+        raise LoweringError(
+            f"{folder.name}: an adapter on a quantized model ({config.scheme.quant_method}) "
+            "is not supported, since the merged weights would have no codes"
+        )
     adapter = Adapter(folder.origin(WEIGHTS_FILE), settings, read_changes(folder), config)
 
     def tensors(spec: BaseSpec) -> Tensors:
