@@ -1,5 +1,6 @@
 """`lowering check`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -28,6 +29,11 @@ def check(
     decoder, value_bytes = spec.decoder(), opened.config.weight_type.itemsize
     if opened.tensors is None or opened.remote:
         size, tensors = decoder.parameter_count() * value_bytes, "not read"
+        if scheme := opened.config.scheme:
+            blocks = (one for one in decoder.parameters.values() if one.block is not None)
+            coded = sum(math.prod(one.shape) for one in blocks if one.role.is_matrix)
+            size += int(coded * (scheme.estimated_bits() / 8 - value_bytes))
+            value_bytes = 4 if scheme.estimated_bits() == 32 else 2
     else:
         weights = source_weights(opened, spec)
         size, tensors = sum(weight.nbytes for weight in weights.values()), "all accounted for"
