@@ -1,17 +1,20 @@
 """A family says which spec its models have, and how each file format spells them."""
 
 import pkgutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lowering.model.spec import BaseSpec, Spec
 from lowering.readers import families
 from lowering.readers.draft import Draft
 from lowering.readers.tensor_map import TensorMap
 from lowering.weights.lazy import Weight
+
+if TYPE_CHECKING:  # the GGUF reader imports this module
+    from lowering.readers.gguf.draft import GgufDraft
 
 Features = Mapping[str, Mapping[str, tuple[object, ...]]]
 """For each feature, its keys and the values that leave it off. Null always does."""
@@ -63,25 +66,36 @@ class HuggingFace:
 
 @dataclass(frozen=True, kw_only=True)
 class Gguf:
-    """How a family's GGUF files are read."""
+    """How a family's GGUF files are read. Its keys are given without the architecture's prefix."""
 
     architecture: str
     """The value of `general.architecture`."""
     tensors: TensorMap
     keys: Mapping[str, str] = field(default_factory=dict)
-    """The key for each of the spec's fields, beyond the common ones and without the prefix."""
+    """The key for each of the spec's fields, beyond the common ones."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What the family's models have, for the keys that converters leave out."""
     always: tuple[str, ...] = ()
     """The spec's flags that it turns on."""
     paired_rows: bool = False
     """Whether the converter puts each rotary pair of query and key rows side by side."""
-    windows: bool = False
-    """Whether a window is known to be on every block."""
+    windows: Literal["unknown", "every_block", "by_pattern"] = "unknown"
+    """Which blocks have the window that a file gives."""
+    activations: tuple[str, ...] = ("silu", "swish")
+    """What `hidden_activation` may say."""
+    ignored: tuple[str, ...] = ()
+    """Keys that have no bearing, with wildcards."""
+    multimodal: bool = False
+    """Whether a file may also hold parts that see or hear."""
     is_unused: Callable[[Any, str], bool] = lambda spec, stored_name: False
     """Whether a stored tensor has no bearing on the model that the spec describes."""
-    recognize: Callable[[Draft, str, Collection[str]], bool] | None = None
+    prepare: Callable[["GgufDraft"], None] = lambda draft: None
+    finish: Callable[["GgufDraft"], None] = lambda draft: None
+    """They read the settings that no table can, before the rope and the windows and after them."""
+    recognize: Callable[["GgufDraft"], bool] | None = None
     """Tells the files of a family that borrows another's architecture.
 
-    It is given every file's settings, architecture and tensor names, and may add faults.
+    It is given every file, and may add faults.
     """
 
 

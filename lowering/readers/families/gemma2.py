@@ -8,8 +8,13 @@ from lowering.model.parts.ends import Embedding, Head
 from lowering.model.parts.feed_forward import GatedFeedForward
 from lowering.model.spec import BaseSpec, Multiplier
 from lowering.readers.families import llama
-from lowering.readers.family import Family, HuggingFace
+from lowering.readers.family import Family, Gguf, HuggingFace
+from lowering.readers.gguf.draft import GgufDraft
+from lowering.readers.gguf.windows import PATTERN, WINDOW
 from lowering.weights.lazy import FLOAT32, Weight
+
+# The model's width, its heads and their width, in Gemma 2 27B and Gemma 3 27B.
+_SIZES_OF_27B = ((4608, 32, 128), (5376, 32, 128))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,4 +89,39 @@ HUGGING_FACE = HuggingFace(
     ignored=("hidden_act", "sliding_window_size"),
 )
 
-FAMILY = Family(name="gemma2", spec=Gemma2Spec, hugging_face=HUGGING_FACE)
+
+def _infer_score_divisor(draft: GgufDraft) -> None:
+    """No GGUF file has it. It is the head width, but in the 27B the model's width for each head."""
+    width, heads = draft.size("model_width"), draft.size("query_head_count")
+    if not (width and heads and (head_width := draft.head_width())):
+        return
+    if (width, heads, head_width) in _SIZES_OF_27B or width == heads * head_width:
+        draft.values["score_divisor_squared"] = width / heads
+    elif head_width != 256:
+        draft.refuse(
+            f"{draft.show(draft.key('attention.key_length'))} is that of no released Gemma of this "
+            "width, and the file lacks query_pre_attn_scalar; export the model's safetensors"
+        )
+
+
+# The converters have added 1 to the norms' weights.
+GGUF = Gguf(
+    architecture="gemma2",
+    keys={"score_cap": "attn_logit_softcapping", "logit_cap": "final_logit_softcapping"},
+    defaults={
+        WINDOW: 4096,
+        PATTERN: 2,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+    windows="by_pattern",
+    activations=("gelu_pytorch_tanh",),
+    tensors=llama.GGUF.tensors
+    | {
+        "blocks.N.attention_result_norm": "blk.N.post_attention_norm",
+        "blocks.N.feed_forward_result_norm": "blk.N.post_ffw_norm",
+    },
+    finish=_infer_score_divisor,
+)
+
+FAMILY = Family(name="gemma2", spec=Gemma2Spec, hugging_face=HUGGING_FACE, gguf=GGUF)

@@ -1,7 +1,7 @@
 """Dense Gemma 4: wider heads without a window, shared caches, and an embedding for each block."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -18,9 +18,15 @@ from lowering.model.spec import Count, Multiplier
 from lowering.readers.draft import Draft
 from lowering.readers.families import gemma3, llama
 from lowering.readers.family import Family, as_stored
+from lowering.readers.gguf.draft import GgufDraft
+from lowering.readers.gguf.rope import DIVISORS, share_of
+from lowering.readers.gguf.windows import PATTERN, WINDOW
+from lowering.rope import PerPairScaling, ProportionalScaling
 
 _Size = Annotated[int, Field(gt=0, le=4096)]
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_STANDS_STILL = 1e29
+"""GGUF stops a rotary pair with a divisor above this."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,8 +131,60 @@ def _read_full_blocks(draft: Draft, full: set[int]) -> None:
 
 def _is_unused(spec: Gemma4Spec, stored_name: str) -> bool:
     """Released files keep the keys and values of blocks that make none."""
-    found = re.search(r"layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", stored_name)
+    found = re.search(r"\.(\d+)\.(self_attn\.[kv]_(proj|norm)|attn_[kv](_norm)?)\.", stored_name)
     return bool(found and int(found[1]) >= spec.block_count - spec.borrowing_block_count)
+
+
+def _read_blocks(draft: GgufDraft) -> None:
+    """Gather what a GGUF file says block by block into the settings for each kind of block."""
+    _check_head_widths(draft)
+    _read_turning_share(draft)
+    if not (count := draft.size("block_count")) or "windowed_blocks" not in draft.values:
+        return
+    full = [block for block in range(count) if block not in draft.values["windowed_blocks"]]
+    if count - 1 not in full:
+        # transformers gives the last block full attention, and llama.cpp follows the pattern.
+        draft.refuse(f"{draft.key(PATTERN)} gives the last block a window")
+        return
+    draft.values["full_keys_as_values"] = f"blk.{full[0]}.attn_v.weight" not in draft.tensors
+
+    if heads := _two_sizes(draft, "key_value_head_count", "attention.head_count_kv", full):
+        draft.set("full_key_value_head_count", heads, draft.names["key_value_head_count"])
+    shared = draft.parse(draft.key("attention.shared_kv_layers"), Count | None) or 0
+    borrowers = range(count - shared, count)
+    if width := _two_sizes(draft, "feed_forward_width", "feed_forward_length", borrowers):
+        draft.values["borrowers_are_twice_as_wide"] = True
+        if width != 2 * draft.values["feed_forward_width"]:
+            draft.refuse(f"{draft.key('feed_forward_length')} changes, but does not double")
+
+
+def _two_sizes(draft: GgufDraft, field: str, name: str, blocks: Container[int]) -> int | None:
+    """If an array has one size for `blocks`, give that, and set the field to the others' size."""
+    if isinstance(draft.values.get(field), list) and (sizes := draft.for_each_block(name, int)):
+        inside = {size for block, size in enumerate(sizes) if block in blocks}
+        outside = {size for block, size in enumerate(sizes) if block not in blocks}
+        if len(inside) == len(outside) == 1 and (size := int(inside.pop())):
+            draft.values[field] = outside.pop()
+            return size
+    return None
+
+
+def _check_head_widths(draft: GgufDraft) -> None:
+    for kind in ("", "_swa"):
+        width = draft.key(f"attention.key_length{kind}")
+        for name in ("attention.value_length", "rope.dimension_count"):
+            if draft.get(key := draft.key(name + kind)) not in (None, draft.get(width)):
+                draft.refuse(f"{draft.show(key)} is not {draft.show(width)}")
+
+
+def _read_turning_share(draft: GgufDraft) -> None:
+    if not isinstance(scaling := draft.values.get("rope_scaling"), PerPairScaling):
+        draft.refuse(f"tensor {DIVISORS} is missing")
+        return
+    divisors, turning = scaling.divisors, scaling.divisors.count(1)
+    fits = 0 < 2 * len(divisors) == draft.values.get("full_head_width")
+    if fits and all(divisor > _STANDS_STILL for divisor in divisors[turning:]):
+        draft.values["rope_scaling"] = ProportionalScaling(share_of(turning, len(divisors)))
 
 
 FAMILY = Family(
@@ -182,5 +240,31 @@ FAMILY = Family(
             "attention to later tokens": {"use_bidirectional_attention": (False, "vision")},
         },
         ignored=("hidden_act", "num_experts", "top_k_experts", "expert_intermediate_size"),
+    ),
+    gguf=replace(
+        gemma3.GGUF,
+        architecture="gemma4",
+        keys={
+            **gemma3.GGUF.keys,
+            "head_width": "attention.key_length_swa",
+            "full_head_width": "attention.key_length",
+            "borrowing_block_count": "attention.shared_kv_layers",
+            "block_embedding_width": "embedding_length_per_layer_input",
+        },
+        defaults={},
+        ignored=("expert_feed_forward_length",),
+        tensors=gemma3.GGUF.tensors
+        | {
+            "block_embeddings.table": "per_layer_token_embd",
+            "block_embeddings.projection": "per_layer_model_proj",
+            "block_embeddings.norm": "per_layer_proj_norm",
+            "blocks.N.block_embedding.gate": "blk.N.inp_gate",
+            "blocks.N.block_embedding.output": "blk.N.proj",
+            "blocks.N.block_embedding_norm": "blk.N.post_norm",
+            "blocks.N.output_gain": "blk.N.layer_output_scale",
+        },
+        is_unused=_is_unused,
+        prepare=lambda draft: draft.require(WINDOW, "rope.freq_base", "attention.key_length_swa"),
+        finish=_read_blocks,
     ),
 )

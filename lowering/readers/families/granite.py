@@ -32,6 +32,20 @@ class GraniteSpec(BaseSpec):
         return replace(super().head(), multiplier=1 / self.logit_divisor)
 
 
+GGUF = replace(
+    llama.GGUF,
+    architecture="granite",
+    keys={
+        "embedding_multiplier": "embedding_scale",
+        "attention_multiplier": "attention.scale",
+        "residual_multiplier": "residual_scale",
+        "logit_divisor": "logit_scale",
+    },
+    windows="unknown",
+    # Without it, transformers multiplies by 1 and llama.cpp by one over the root of the head width.
+    prepare=lambda draft: draft.require("attention.scale"),
+)
+
 FAMILY = Family(
     name="granite",
     spec=GraniteSpec,
@@ -48,4 +62,5 @@ FAMILY = Family(
         },
         ignored=(),
     ),
+    gguf=GGUF,
 )

@@ -6,8 +6,11 @@ from lowering.model.parts.positions import Rope
 from lowering.readers.draft import Draft
 from lowering.readers.families import granite
 from lowering.readers.family import Family
+from lowering.readers.gguf.draft import GgufDraft
 
 _GRANITE = granite.FAMILY.hugging_face
+_ROPE_SWITCH = "rope.scaling.finetuned"
+_SHARED_WIDTH = "expert_shared_feed_forward_length"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,17 @@ def _read_layers(draft: Draft) -> None:
     draft.set("has_rope", draft.get("position_embedding_type") == "rope", "position_embedding_type")
 
 
+def _is_hybrid(draft: GgufDraft) -> bool:
+    """The converter calls such a model `granite`, and still writes the hybrid class's keys."""
+    return draft.architecture == "granite" and any(map(draft.has, (_ROPE_SWITCH, _SHARED_WIDTH)))
+
+
+def _read_shared_width(draft: GgufDraft) -> None:
+    """The usual key has the width of the experts, of which there are none."""
+    if draft.has(_SHARED_WIDTH):
+        draft.take("feed_forward_width", draft.key(_SHARED_WIDTH))
+
+
 FAMILY = Family(
     name="granitemoehybrid",
     spec=GraniteHybridSpec,
@@ -47,5 +61,12 @@ FAMILY = Family(
         prepare=_read_layers,
         unsupported={"another norm": {"normalization_function": ("rmsnorm",)}},
         ignored=("mamba_*", "num_experts_per_tok"),
+    ),
+    gguf=replace(
+        granite.GGUF,
+        keys={**granite.GGUF.keys, "has_rope": _ROPE_SWITCH},
+        ignored=("ssm.*",),
+        finish=_read_shared_width,
+        recognize=_is_hybrid,
     ),
 )

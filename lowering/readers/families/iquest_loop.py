@@ -1,26 +1,26 @@
 """IQuest-Coder Loop, which runs its blocks several times with a gate in each later loop."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
-from lowering.readers.draft import Draft
 from lowering.readers.families import iquest, llama
 from lowering.readers.family import Family
+from lowering.readers.gguf.draft import GgufDraft
 
 _GGUF_KEYS = {"loop_count": "loop.num", "loop_window": "loop.window_size"}
 
 
-def _is_looped(draft: Draft, architecture: str, tensors: Collection[str]) -> bool:
+def _is_looped(draft: GgufDraft) -> bool:
     """Tell a looped GGUF file by its gates. Run as a plain Llama, it writes fluent nonsense."""
-    keys = [f"{architecture}.{key}" for key in _GGUF_KEYS.values()]
+    keys = [draft.key(name) for name in _GGUF_KEYS.values()]
+    draft.asked |= set(keys)
     given = [key for key in keys if key in draft.document]
-    gate = next((name for name in tensors if ".loop_gate." in name), None)
+    gate = next((name for name in draft.tensors if ".loop_gate." in name), None)
     if not gate:
         if given and draft.get(keys[0]) != 1:
             draft.refuse(f"{draft.show(given[0])} is set, but no tensor is a loop_gate")
         return False
-    if architecture != "llama":
-        draft.refuse(f"tensor {gate} has no meaning with the architecture {architecture}")
+    if draft.architecture != "llama":
+        draft.refuse(f"tensor {gate} has no meaning with the architecture {draft.architecture}")
         return False
     for key in keys:
         if key not in given:

@@ -43,7 +43,7 @@ HUGGING_FACE = HuggingFace(
 GGUF = Gguf(
     architecture="llama",
     paired_rows=True,
-    windows=True,
+    windows="every_block",
     tensors=TensorMap(
         {
             "token_embedding": "token_embd",

@@ -8,8 +8,14 @@ from pydantic import Field, PositiveInt
 from lowering.model.parts.attention import Attention
 from lowering.model.parts.positions import PositionGrowth
 from lowering.model.spec import BaseSpec
-from lowering.readers.families import mistral
+from lowering.readers.families import llama, mistral
 from lowering.readers.family import Family
+from lowering.readers.gguf.draft import GgufDraft
+from lowering.readers.gguf.rope import ORIGINAL_CONTEXT
+from lowering.rope import YarnScaling
+
+_GROWTH = "attention.temperature_scale"
+_MSCALE, _MSCALE_ALL = "rope.scaling.mscale", "rope.scaling.yarn_log_multiplier"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +30,35 @@ class Ministral3Spec(BaseSpec):
             return super().attention(block)
         growth = PositionGrowth(self.query_growth, self.query_growth_period, self.maximum_context)
         return replace(super().attention(block), query_factor=growth)
+
+
+def _read_growth(draft: GgufDraft) -> None:
+    draft.rename("rope.scaling_beta", _GROWTH)  # Ollama's
+    draft.take("query_growth", draft.key(_GROWTH))
+    if draft.values.get("query_growth"):
+        draft.require(ORIGINAL_CONTEXT)
+        draft.take("query_growth_period", draft.key(ORIGINAL_CONTEXT))
+    if draft.get(kind := draft.key("rope.scaling.type")) == "":  # Ollama's, for Mistral Small 3
+        draft.document[kind] = "none"
+
+
+def _read_amplitude(draft: GgufDraft) -> None:
+    """Of the two numbers that shape YaRN's amplitude, only Ollama's converter keeps both."""
+    if not isinstance(scaling := draft.values.get("rope_scaling"), YarnScaling):
+        return
+    draft.rename("rope.scaling.mscale_all_dim", _MSCALE_ALL)
+    if draft.values.get("query_growth"):
+        draft.require(_MSCALE_ALL)
+    mscale, all_dim = (draft.parse(draft.key(one), float | None) for one in (_MSCALE, _MSCALE_ALL))
+    if not all_dim:
+        return
+    if mscale is None and all_dim != 1:
+        draft.refuse(
+            f"{draft.show(draft.key(_MSCALE_ALL))} is YaRN's mscale_all_dim, and the file lacks "
+            "the mscale that goes with it; export the model's safetensors"
+        )
+    mscale = 1.0 if mscale is None else mscale
+    draft.values["rope_scaling"] = replace(scaling, mscale=mscale, mscale_all_dim=all_dim)
 
 
 FAMILY = Family(
@@ -57,5 +92,12 @@ FAMILY = Family(
             "max_position_embeddings": None,
         },
         ignored=(),
+    ),
+    gguf=replace(
+        llama.GGUF,
+        architecture="mistral3",
+        multimodal=True,
+        prepare=_read_growth,
+        finish=_read_amplitude,
     ),
 )

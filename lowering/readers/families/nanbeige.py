@@ -58,4 +58,10 @@ FAMILY = Family(
             },
         },
     ),
+    gguf=replace(
+        llama.GGUF,
+        architecture="nanbeige",
+        keys={"loop_count": "num_loops", "skip_norm_between_loops": "skip_loop_final_norm"},
+        windows="unknown",
+    ),
 )

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from lowering.model.parts.attention import Attention
 from lowering.model.parts.block import Block
 from lowering.model.spec import BaseSpec
-from lowering.readers.families import llama, qwen3
-from lowering.readers.family import Family, HuggingFace
+from lowering.readers.families import gemma2, llama, qwen3
+from lowering.readers.family import Family, Gguf, HuggingFace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,4 +36,6 @@ HUGGING_FACE = HuggingFace(
     ignored=(),
 )
 
-FAMILY = Family(name="olmo2", spec=Olmo2Spec, hugging_face=HUGGING_FACE)
+GGUF = Gguf(architecture="olmo2", tensors=gemma2.GGUF.tensors | qwen3.GGUF_HEAD_NORMS)
+
+FAMILY = Family(name="olmo2", spec=Olmo2Spec, hugging_face=HUGGING_FACE, gguf=GGUF)

@@ -5,11 +5,30 @@ from dataclasses import dataclass, replace
 from lowering.model.spec import TwoRopeSpec
 from lowering.readers.families import olmo2
 from lowering.readers.family import Family
+from lowering.readers.gguf.draft import GgufDraft
+from lowering.readers.gguf.windows import PATTERN, WINDOW
+from lowering.rope import YarnScaling
 
 
 @dataclass(frozen=True, kw_only=True)
 class Olmo3Spec(TwoRopeSpec, olmo2.Olmo2Spec):
     architecture: str = "olmo3"
+
+
+def _is_olmo3(draft: GgufDraft) -> bool:
+    """llama.cpp's converter calls it `olmo2`, and Ollama's `olmo3`."""
+    has_window = bool(draft.document.get(draft.key(WINDOW)))
+    return draft.architecture == "olmo3" or (draft.architecture == "olmo2" and has_window)
+
+
+def _read_ropes(draft: GgufDraft) -> None:
+    own = "rope.freq_base_swa"
+    draft.take("window_rope_theta", draft.key(own if draft.has(own) else "rope.freq_base"))
+    # Ollama's converter and llama.cpp's older one keep YaRN's amplitude here, with 1 for none.
+    if isinstance(scaling := draft.values.get("rope_scaling"), YarnScaling):
+        amplitude = draft.parse(draft.key("rope.scaling.attn_factor"), float | None)
+        if amplitude not in (None, 1):
+            draft.values["rope_scaling"] = replace(scaling, attention_factor=amplitude)
 
 
 FAMILY = Family(
@@ -23,5 +42,13 @@ FAMILY = Family(
         windows="by_default",
         full_attention_period=4,
         window_theta="rope_theta",
+    ),
+    gguf=replace(
+        olmo2.GGUF,
+        architecture="olmo3",
+        defaults={PATTERN: 4},
+        windows="by_pattern",
+        finish=_read_ropes,
+        recognize=_is_olmo3,
     ),
 )

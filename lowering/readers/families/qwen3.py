@@ -7,6 +7,14 @@ HEAD_NORMS = {
     "blocks.N.attention.query_norm": "model.layers.N.self_attn.q_norm",
     "blocks.N.attention.key_norm": "model.layers.N.self_attn.k_norm",
 }
+GGUF_HEAD_NORMS = {
+    "blocks.N.attention.query_norm": "blk.N.attn_q_norm",
+    "blocks.N.attention.key_norm": "blk.N.attn_k_norm",
+}
+
+GGUF = Gguf(
+    architecture="qwen3", always=("query_key_norm",), tensors=llama.GGUF.tensors | GGUF_HEAD_NORMS
+)
 
 FAMILY = Family(
     name="qwen3",
@@ -19,13 +27,5 @@ FAMILY = Family(
         windows="on_request",
         tensors=llama.HUGGING_FACE.tensors | HEAD_NORMS,
     ),
-    gguf=Gguf(
-        architecture="qwen3",
-        always=("query_key_norm",),
-        tensors=llama.GGUF.tensors
-        | {
-            "blocks.N.attention.query_norm": "blk.N.attn_q_norm",
-            "blocks.N.attention.key_norm": "blk.N.attn_k_norm",
-        },
-    ),
+    gguf=GGUF,
 )

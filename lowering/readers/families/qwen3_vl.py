@@ -21,4 +21,10 @@ FAMILY = Family(
         rope_keys={"mrope_section": None, "mrope_interleaved": None},
         ignored=(),
     ),
+    gguf=replace(
+        qwen3.GGUF,
+        architecture="qwen3vl",
+        ignored=("rope.dimension_sections", "rope.mrope_section", "n_deepstack_layers"),
+        multimodal=True,
+    ),
 )

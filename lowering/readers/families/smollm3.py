@@ -11,6 +11,7 @@ from lowering.model.spec import BaseSpec
 from lowering.readers.draft import Draft
 from lowering.readers.families import llama
 from lowering.readers.family import Family
+from lowering.readers.gguf.draft import GgufDraft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,15 @@ def _read_blocks_without_rope(draft: Draft) -> None:
         draft.document["layer_types"] = [f"{kind}_attention" for kind in kinds]
 
 
+def _read_rope_pattern(draft: GgufDraft) -> None:
+    """Older files have no pattern, and llama.cpp takes the released model's for all."""
+    name = "attention.rope_pattern"
+    usual = [(block + 1) % 4 for block in range(draft.size("block_count") or 0)]
+    has_rope = (draft.for_each_block(name, bool) or []) if draft.has(name) else usual
+    without = [block for block, turns in enumerate(has_rope) if not turns]
+    draft.set("blocks_without_rope", without, draft.key(name))
+
+
 FAMILY = Family(
     name="smollm3",
     spec=SmolLM3Spec,
@@ -66,4 +76,5 @@ FAMILY = Family(
         prepare=_read_blocks_without_rope,
         ignored=("sliding_window",),
     ),
+    gguf=replace(llama.GGUF, architecture="smollm3", windows="unknown", prepare=_read_rope_pattern),
 )

@@ -2,16 +2,14 @@
 
 import math
 
-import numpy as np
-
-from lowering.passes.checks.validate_sizes import LIMITS
 from lowering.readers.draft import Draft
-from lowering.readers.gguf.header import Header
-from lowering.readers.gguf.weights import PLAIN_TYPES
+from lowering.readers.gguf.draft import GgufDraft
 from lowering.readers.scaling import extend_context, validated_scaling
 from lowering.rope import LinearScaling, PerPairScaling, YarnScaling, yarn_amplitude
 
 DIVISORS = "rope_freqs.weight"
+ROTATED_WIDTH = "rope.dimension_count"
+ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 
 # For each type of scaling, the key of each of its fields, after "rope.scaling.".
 _KEYS = {
@@ -32,10 +30,10 @@ ROPE_KEYS = {
 }
 
 
-def read_rope(draft: Draft, prefix: str, header: Header) -> None:
-    name = f"{prefix}.rope.scaling"
+def read_rope(draft: GgufDraft) -> None:
+    name = draft.key("rope.scaling")
     given = {
-        "factor": draft.get(f"{prefix}.{_OLD_FACTOR}"),
+        "factor": draft.get(draft.key(_OLD_FACTOR)),
         "original_context_length": draft.values.get("maximum_context"),
     } | {key.removeprefix(f"{name}."): value for key, value in draft.document.items()}
     # As in llama.cpp, a factor with no type is linear, and a factor of 0 is none.
@@ -49,8 +47,14 @@ def read_rope(draft: Draft, prefix: str, header: Header) -> None:
         draft.set("rope_scaling", validated_scaling(draft, name, kind, _KEYS[kind], given), name)
         extend_context(draft)
         _check_amplitude(draft, f"{name}.{_AMPLITUDE}")
-    if DIVISORS in header.tensors:
-        _read_divisors(draft, header)
+    if DIVISORS in draft.tensors:
+        _read_divisors(draft)
+
+
+def share_of(part: int, whole: int) -> float:
+    """Give the share that a rope multiplies by `whole` and rounds down, to get `part` again."""
+    share = part / whole
+    return share if int(share * whole) == part else math.nextafter(share, math.inf)
 
 
 def _check_amplitude(draft: Draft, key: str) -> None:
@@ -69,16 +73,10 @@ def _check_amplitude(draft: Draft, key: str) -> None:
             )
 
 
-def _read_divisors(draft: Draft, header: Header) -> None:
-    tensor, scaling = header.tensors[DIVISORS], draft.values.get("rope_scaling")
-    shape = tensor.shape
-    if tensor.kind not in PLAIN_TYPES or len(shape) != 1 or shape[0] > LIMITS["head_width"]:
-        draft.refuse(
-            f"tensor {DIVISORS} ({tensor.kind.name}, {list(shape)}) is not a number for each pair"
-        )
-    elif isinstance(scaling, YarnScaling):
+def _read_divisors(draft: GgufDraft) -> None:
+    divisors, scaling = draft.for_each_pair(DIVISORS), draft.values.get("rope_scaling")
+    if isinstance(scaling, YarnScaling):
         draft.refuse(f"tensor {DIVISORS} is not supported together with YaRN")
-    else:
+    elif divisors is not None:
         factor = scaling.factor if isinstance(scaling, LinearScaling) else 1
-        divisors = np.frombuffer(tensor.peek(), PLAIN_TYPES[tensor.kind]).tolist()
         draft.set("rope_scaling", PerPairScaling(tuple(factor * one for one in divisors)), DIVISORS)

@@ -11,6 +11,7 @@ from lowering.errors import refuse
 from lowering.model.spec import BaseSpec
 from lowering.readers.family import Gguf, gguf_families
 from lowering.readers.gguf.header import Header, StoredTensor
+from lowering.readers.gguf.multimodal import OTHER_TENSORS
 from lowering.readers.gguf.rope import DIVISORS
 from lowering.readers.gguf.weights import is_dequantized, is_readable, lazy_weight, scaled
 from lowering.readers.rotary_rows import split_rotary_pairs
@@ -62,6 +63,8 @@ def _scale_names(tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
 
 def _is_weight(family: Gguf, spec: BaseSpec, name: str) -> bool:
     """Tell a weight from the divisors, which are in the spec already, and from unused tensors."""
+    if family.multimodal and name.startswith(OTHER_TENSORS):
+        return False
     return not (name == DIVISORS or name.endswith(_ROUNDING_SCALES) or family.is_unused(spec, name))
 
 
