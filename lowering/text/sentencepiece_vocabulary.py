@@ -167,7 +167,7 @@ def _spacing(path: Path, tokenizer_class: str, settings: Settings) -> _Spacing:
             return _Spacing(_LEAVE_SPACES_ALONE)
         case "LlamaTokenizer" if settings.legacy is False:
             return _Spacing(_LEAVE_SPACES_ALONE, at_start=" ")
-        case "LlamaTokenizer" | "CodeLlamaTokenizer":
+        case "LlamaTokenizer" | "CodeLlamaTokenizer" | "GemmaTokenizer":
             return _Spacing()
     raise LoweringError(
         f"{path.with_name('tokenizer_config.json')}: tokenizer_class "

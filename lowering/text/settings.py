@@ -20,6 +20,7 @@ _DEFAULT_ROLES = {
     "LlamaTokenizer": _LLAMA_ROLES,
     "CodeLlamaTokenizer": _LLAMA_ROLES | {f"{key}_token": one for key, one in _INFILLING.items()},
     "IQuestCoderTokenizer": _LLAMA_ROLES,
+    "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad")},
     "GPT2Tokenizer": _GPT_2_ROLES,
     "GPTNeoXTokenizer": _GPT_2_ROLES | {"pad_token": "<|padding|>"},
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),

@@ -5,7 +5,7 @@ from gguf import TokenType
 from readers.running import exported, random_model
 from readers.tiny import CONFIG
 from sentencepiece import SentencePieceProcessor
-from transformers import TokenizersBackend
+from transformers import GemmaTokenizer, TokenizersBackend
 
 from lowering import LoweringError
 from lowering.readers.gguf.pre_tokenizers import RULES
@@ -27,16 +27,17 @@ TINY = {
 }
 
 
-def text_files(vocabulary, template=""):
+def text_files(vocabulary, template="", architecture="llama"):
     metadata = {f"tokenizer.ggml.{key}": one for key, one in vocabulary.items() if one is not ...}
-    return read_text_files("model.gguf", metadata | {"tokenizer.chat_template": template})
+    metadata |= {"tokenizer.chat_template": template, "general.architecture": architecture}
+    return read_text_files("model.gguf", metadata)
 
 
 @pytest.fixture
 def written(tmp_path):
-    def write(vocabulary, template=""):
+    def write(vocabulary, template="", architecture="llama"):
         (folder := tmp_path / "export").mkdir(exist_ok=True)
-        for name, content in text_files(vocabulary, template).files.items():
+        for name, content in text_files(vocabulary, template, architecture).files.items():
             (folder / name).write_bytes(content)
         return folder
 
@@ -110,6 +111,78 @@ def test_a_sentencepiece_vocabulary_gives_the_ids_of_its_model(
         assert ours.decode([*ids, 322]) == theirs.decode(ids)
 
 
+GEMMAS_SYMBOLS = ["\n", "\n\n", "▁▁", "▁▁▁", "</strong>", "<end_of_turn>", "<eos>"]
+
+
+def test_gemmas_runs_of_white_space_get_the_ids_of_its_model(
+    sentencepiece_folder, written, random_texts
+):
+    training = {"user_defined_symbols": [*GEMMAS_SYMBOLS, "</s>"], "eos_piece": "<stop>"}
+    folder = sentencepiece_folder(False, training)
+    vocabulary = from_sentencepiece(folder) | {"add_space_prefix": False, "add_bos_token": False}
+    for symbol in training["user_defined_symbols"]:
+        token = vocabulary["tokens"].index(symbol)
+        vocabulary["tokens"][token] = symbol.replace("▁", " ")
+        vocabulary["token_type"][token] = TokenType.USER_DEFINED
+    template = "{% for message in messages %}{{ message.content }}<end_of_turn>\n{% endfor %}"
+    ours = load_tokenizer(export := written(vocabulary, template))
+    theirs = SentencePieceProcessor(str(folder / "tokenizer.model"))
+
+    for text in random_texts("\n", " ", "</s>", "</strong>"):
+        assert ours.encode(text) == theirs.Encode(text)
+    said = "a\n</s>\n\n   b"
+    chat = load_chat_template(export).encode(ours, [{"role": "user", "content": said}])
+    assert chat == theirs.Encode(f"{said}<end_of_turn>\n")
+    assert ours.decode(chat) == f"{said}\n"
+    assert theirs.PieceToId("</s>") not in text_files(vocabulary).end_tokens
+
+
+@pytest.mark.parametrize("kind", [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}])
+def test_gemma_4_merges_characters_as_its_tokenizer_class_does(written, random_texts, kind):
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|tool_call>"]
+    merges = [("▁", "▁"), ("\n", "\n"), ("h", "e"), ("▁", "t"), ("▁t", "he"), ("e", "▁")]
+    pieces = [*"▁\nthe", *map("".join, merges)]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    types = [TokenType.CONTROL] * 5 + [TokenType.USER_DEFINED] + [TokenType.BYTE] * 256
+    vocabulary = kind | {
+        "tokens": tokens,
+        "token_type": types + [TokenType.NORMAL] * len(pieces),
+        "merges": list(map(" ".join, merges)),
+        "bos_token_id": 2,
+        "eos_token_id": 1,
+        "add_bos_token": False,
+    }
+    ours = load_tokenizer(written(vocabulary))
+    ids = {text: token for token, text in enumerate(tokens)}
+    theirs = GemmaTokenizer(ids, merges, extra_special_tokens=special[-1:])
+    for text in random_texts("<|tool_call>", "<eos>", " the  "):
+        expected = theirs.encode(text, add_special_tokens=False)
+        assert ours.encode(text) == [2, *expected]
+        assert ours.decode(expected) == theirs.decode(expected, skip_special_tokens=True)
+
+
+def test_the_tokens_of_phi_3_swallow_the_white_space_after_them(sentencepiece_folder, written):
+    vocabulary = from_sentencepiece(sentencepiece_folder())
+    phi, other = (load_tokenizer(written(vocabulary, "", name)) for name in ("phi3", "llama"))
+    assert (
+        phi.encode("<|im_end|>\na") == other.encode("<|im_end|>a") != other.encode("<|im_end|>\na")
+    )
+    assert phi.encode("<s>\na") == other.encode("<s>\na")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "ids"),
+    [
+        ("smollm3", "smaug-bpe", [4]),
+        ("llama", "smaug-bpe", [3, 2]),
+        ("mistral3", "default", [10, 4]),
+    ],
+)
+def test_a_family_mends_the_rule_that_its_files_name(written, architecture, pre, ids):
+    folder = written(TINY | {"pre": pre}, "", architecture)
+    assert load_tokenizer(folder).encode("abc") == ids
+
+
 def test_tokens_without_scores_merge_by_id_with_a_warning(
     sentencepiece_folder, written, random_texts
 ):
@@ -126,6 +199,8 @@ def test_tokens_without_scores_merge_by_id_with_a_warning(
         ("gpt-2", "It|'|S| 12345| camelCase|(|x|)!/|\n|\n|/"),
         ("smollm", "It|'|S| |1|2|3|4|5| camelCase|(|x|)!/|\n|\n|/"),
         ("llama-bpe", "It|'S| |123|45| camelCase|(x|)!/\n\n|/"),
+        ("dbrx", "It|'S| |123|45| camelCase|(x|)!/\n\n|/"),
+        ("gpt-4o", "It'S| |123|45| camel|Case|(x|)!/\n\n/"),
         ("qwen2", "It|'S| |1|2|3|4|5| camelCase|(x|)!/\n\n|/"),
         ("tekken", "It|'S| |1|2|3|4|5| camel|Case|(x|)!/\n\n/"),
         ("default", "It|'|S| |123|45| camelCase|(|x|)!/|\n\n|/"),

@@ -107,3 +107,10 @@ def test_added_tokens_are_read_from_the_older_files(sentencepiece_folder, write_
 def test_a_tokenizer_class_that_we_do_not_know_is_refused(sentencepiece_folder):
     with pytest.raises(LoweringError, match=r"tokenizer_config\.json: tokenizer_class \(Own\)"):
         load_tokenizer(sentencepiece_folder(tokenizer_class="Own"))
+
+
+def test_gemmas_class_adds_bos_and_no_space(sentencepiece_folder):
+    folder = sentencepiece_folder(dummy_prefix=False, tokenizer_class="GemmaTokenizer")
+    model = SentencePieceProcessor(str(folder / "tokenizer.model"))
+    expected = [1, *model.Encode("the"), 321, *model.Encode("the")]
+    assert load_tokenizer(folder).encode("the<|im_end|>the") == expected

@@ -27,7 +27,12 @@ _EXCEPTIONS = {
         {"<|flush|>", "<|call|>"},
         {"<|flush|>", "<|calls|>"},
     ],
-    "</s>": [{"<|tool_response>"}, {"<|plamo:eos|>"}, {'<rfl:parameter name="'}],  # it is HTML
+    "</s>": [  # it is HTML
+        {"<|tool_response>"},
+        {"<|plamo:eos|>"},
+        {'<rfl:parameter name="'},
+        {"<eos>", "<end_of_turn>", "</strong>"},  # Gemma 2 and 3, though llama.cpp stops there
+    ],
 }
 
 

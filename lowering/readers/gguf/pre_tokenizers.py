@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from tokenizers import Regex, pre_tokenizers
 
 _GPT_2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
@@ -33,6 +34,7 @@ _LLAMA_3 = Rule(
 )
 _QWEN_2 = Rule((rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",), nfc=True)
 _TEKKEN = replace(_LLAMA_3, patterns=(rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}",))
+_GPT_4O = Rule((rf"(?:{_CASED_WORDS}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",))
 _SINGLE_DIGITS = Rule((r"\p{N}", _GPT_2_WORDS))
 
 RULES = {
@@ -44,9 +46,12 @@ RULES = {
     "llama3": _LLAMA_3,
     "llama-v3": _LLAMA_3,
     "smaug-bpe": Rule(_LLAMA_3.patterns),
+    "dbrx": Rule(_LLAMA_3.patterns),
+    "gpt-4o": _GPT_4O,
     "qwen2": _QWEN_2,
     "deepseek-r1-qwen": _QWEN_2,
     "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
     # No publisher's rule, but llama.cpp's guess for a file that names none.
     "default": Rule((r"[\p{P}$+<=>^~|]+", _GPT_2_WORDS, r"\p{N}+", "[0-9]{3}")),
 }

@@ -3,8 +3,13 @@
 import warnings
 from collections.abc import Iterator
 
-from lowering.readers.gguf.byte_level import tokenizer_json
 from lowering.readers.gguf.end_tokens import end_tokens, with_control_tokens
+from lowering.readers.gguf.lost_settings import (
+    space_stripping_tokens,
+    with_lost_settings,
+    word_rule,
+)
+from lowering.readers.gguf.merging import byte_level_json, character_level_json
 from lowering.readers.gguf.pre_tokenizers import RULES
 from lowering.readers.gguf.sampling import read_sampling
 from lowering.readers.gguf.sentencepiece_model import tokenizer_model
@@ -19,7 +24,7 @@ _OTHER_NORMALIZERS = ("normalizer.lowercase", "normalizer.strip_accents", "preco
 
 
 def read_text_files(origin: str, metadata: Document) -> TextFiles:
-    vocabulary = with_control_tokens(read_vocabulary(origin, metadata))
+    vocabulary = with_control_tokens(with_lost_settings(read_vocabulary(origin, metadata)))
     generation = with_end_tokens(read_sampling(origin, metadata), end_tokens(vocabulary))
     if not vocabulary.tokens:
         return generation
@@ -34,10 +39,8 @@ def read_text_files(origin: str, metadata: Document) -> TextFiles:
         files["tokenizer_config.json"] = json_file(_roles(vocabulary))
         return TextFiles(files, generation.end_tokens)
     with reading(f"{origin}: tokenizer.ggml.tokens"):
-        write = _sentencepiece_files if vocabulary.model == "llama" else _byte_level_files
-        return TextFiles(
-            files | write(origin, vocabulary), generation.end_tokens, ends_by_spelling=True
-        )
+        files |= _WRITERS[vocabulary.kind](origin, vocabulary)
+    return TextFiles(files, generation.end_tokens, ends_by_spelling=True)
 
 
 def _template_file(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
@@ -50,16 +53,17 @@ def _template_file(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
 
 
 def _unknown_settings(vocabulary: Vocabulary, metadata: Document) -> Iterator[str]:
-    if vocabulary.model not in ("llama", "gpt2"):
+    if vocabulary.kind not in _WRITERS:
         yield f"tokenizer.ggml.model ({vocabulary.model!r})"
-    elif vocabulary.model == "gpt2" and vocabulary.pre not in RULES:
+    elif vocabulary.kind == "gpt2" and vocabulary.pre not in RULES:
         yield f"tokenizer.ggml.pre ({vocabulary.pre!r})"
-    elif vocabulary.model == "llama" and vocabulary.nfc:
+    elif vocabulary.kind != "gpt2" and vocabulary.nfc:
         yield "tokenizer.ggml.normalizer.nfc"
     yield from filter(metadata.get, (f"tokenizer.ggml.{key}" for key in _OTHER_NORMALIZERS))
 
 
 def _sentencepiece_files(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
+    stripping = space_stripping_tokens(vocabulary)
     settings = {
         "tokenizer_class": "LlamaTokenizer",
         "add_bos_token": vocabulary.add_bos_token is not False,
@@ -68,6 +72,7 @@ def _sentencepiece_files(origin: str, vocabulary: Vocabulary) -> dict[str, bytes
         "legacy": vocabulary.prepend_scheme != "first",
         "added_tokens_decoder": {
             token: {"content": vocabulary.tokens[token], "special": special, "normalized": False}
+            | ({"rstrip": True} if token in stripping else {})
             for token, special in vocabulary.added_tokens().items()
         },
     }
@@ -84,15 +89,27 @@ def _byte_level_files(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
             "cut by llama.cpp's default rule, and may get other ids than the publisher's",
             stacklevel=1,
         )
-    rule = RULES[vocabulary.pre]
+    rule = word_rule(vocabulary)
     adds_bos = rule.adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
+    return _json_files(byte_level_json(origin, vocabulary, rule, adds_bos), vocabulary, adds_bos)
+
+
+def _gemma4_files(origin: str, vocabulary: Vocabulary) -> dict[str, bytes]:
+    """It always gets BOS, as in llama.cpp: the first files' `add_bos_token` is wrong."""
+    return _json_files(character_level_json(origin, vocabulary, True), vocabulary, True)
+
+
+_WRITERS = {"llama": _sentencepiece_files, "gpt2": _byte_level_files, "gemma4": _gemma4_files}
+
+
+def _json_files(pipeline: bytes, vocabulary: Vocabulary, adds_bos: bool) -> dict[str, bytes]:
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "add_bos_token": adds_bos,
         "add_eos_token": vocabulary.add_eos_token,
     }
     return {
-        "tokenizer.json": tokenizer_json(origin, vocabulary, rule, adds_bos),
+        "tokenizer.json": pipeline,
         "tokenizer_config.json": json_file(settings | _roles(vocabulary)),
     }
 

@@ -44,6 +44,7 @@ class Vocabulary(BaseModel):
     remove_extra_whitespaces: bool = False
     prepend_scheme: str = Field("always", alias="tokenizer.ggml.metaspace.prepend_scheme")
     nfc: bool | None = Field(None, alias="tokenizer.ggml.normalizer.nfc")
+    architecture: str = Field("", alias="general.architecture")
     chat_template: str = Field("", alias="tokenizer.chat_template")
     tool_use_template: str = Field("", alias="tokenizer.chat_template.tool_use")
 
@@ -51,6 +52,11 @@ class Vocabulary(BaseModel):
     def types(self) -> list[int]:
         """One for each token. A file that is stripped of its tokens may keep their types."""
         return self.token_type[: len(self.tokens)] or [TokenType.NORMAL] * len(self.tokens)
+
+    @property
+    def kind(self) -> str:
+        """Ollama's converter gives Gemma 4's vocabulary the model `llama`."""
+        return "gemma4" if self.pre == "gemma4" and self.merges else self.model
 
     def added_tokens(self) -> dict[int, bool]:
         """The tokens that are cut out of a text first, and whether each is a special one."""

@@ -1,4 +1,4 @@
-"""A GGUF's byte-level BPE vocabulary, as a tokenizer.json."""
+"""A GGUF's vocabulary with a list of merges, as a tokenizer.json."""
 
 import reprlib
 
@@ -10,13 +10,29 @@ from lowering.readers.gguf.pre_tokenizers import Rule
 from lowering.readers.gguf.vocabulary import Vocabulary
 from lowering.text.json_vocabulary import framing_processor
 
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
-def tokenizer_json(origin: str, vocabulary: Vocabulary, rule: Rule, adds_bos: bool) -> bytes:
-    tokenizer = Tokenizer(_model(origin, vocabulary, rule))
+
+def byte_level_json(origin: str, vocabulary: Vocabulary, rule: Rule, adds_bos: bool) -> bytes:
+    """The text is cut into words by the rule, and their bytes merge."""
+    tokenizer = Tokenizer(models.BPE(*_merges(origin, vocabulary), ignore_merges=rule.whole_words))
     if rule.nfc if vocabulary.nfc is None else vocabulary.nfc:
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = rule.pre_tokenizer()
     tokenizer.decoder = decoders.ByteLevel()
+    return _finished(tokenizer, vocabulary, adds_bos)
+
+
+def character_level_json(origin: str, vocabulary: Vocabulary, adds_bos: bool) -> bytes:
+    """Gemma 4's: the characters of the whole text merge, and an unknown one becomes its bytes."""
+    tokenizer = Tokenizer(models.BPE(*_merges(origin, vocabulary), byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return _finished(tokenizer, vocabulary, adds_bos)
+
+
+def _finished(tokenizer: Tokenizer, vocabulary: Vocabulary, adds_bos: bool) -> bytes:
     tokenizer.add_tokens(
         [
             AddedToken(vocabulary.tokens[token], special=special, normalized=False)
@@ -31,7 +47,7 @@ def tokenizer_json(origin: str, vocabulary: Vocabulary, rule: Rule, adds_bos: bo
     return document.encode()
 
 
-def _model(origin: str, vocabulary: Vocabulary, rule: Rule) -> models.BPE:
+def _merges(origin: str, vocabulary: Vocabulary) -> tuple[dict[str, int], list[tuple[str, str]]]:
     # The converter pads the list to the embedding's height, with tokens that the publisher lacks.
     types, count = vocabulary.types, len(vocabulary.tokens)
     while count and types[count - 1] == TokenType.UNUSED:
@@ -46,7 +62,7 @@ def _model(origin: str, vocabulary: Vocabulary, rule: Rule) -> models.BPE:
     if "merges" not in vocabulary.model_fields_set:
         faults.append("is missing")
     refuse(origin, (f"tokenizer.ggml.merges {fault}" for fault in faults))
-    return models.BPE(ids, merges, ignore_merges=rule.whole_words)
+    return ids, merges
 
 
 def _named(vocabulary: Vocabulary, token: int | None) -> dict[str, int]:
