@@ -19,7 +19,7 @@ YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
 DIVISORS = {"rope_freqs.weight": np.array([1, 2, 8], np.float32)}
 
 REFUSED = [
-    ({"general.architecture": "gemma3"}, {}, "general.architecture ('gemma3') is not supported"),
+    ({"general.architecture": "mamba"}, {}, "general.architecture ('mamba') is not supported"),
     ({"general.type": "adapter"}, {}, "general.type ('adapter') is not a model"),
     ({"llama.block_count": ...}, {}, "llama.block_count is missing"),
     ({"llama.attention.layer_norm_rms_epsilon": ...}, {}, "layer_norm_rms_epsilon is missing"),
