@@ -64,8 +64,9 @@ def write_genai_files(
         "pad_token_id": ends[0] if ends else 0,
         "decoder": decoder,
     }
+    # Past a switch, genai would rewind to keys with the wrong angles, so that is not the default.
     search = {
-        "max_length": min(context, _DEFAULT_LENGTH),
+        "max_length": min(context, interface.rope_switch or context, _DEFAULT_LENGTH),
         "past_present_share_buffer": True,
         # genai must have an end token. The last id stands in, and this keeps it from being picked.
         "min_length": 0 if ends else interface.maximum_context,

@@ -17,7 +17,7 @@ from lowering.readers.shards import offers_weights, read_weights
 from lowering.readers.source import Config, Source, Tensors
 from lowering.readers.tensor_map import stored_parameters
 from lowering.readers.text import read_text
-from lowering.readers.tying import tie_embeddings
+from lowering.readers.tying import tie_embeddings, with_head
 from lowering.weights.roles import Parameter
 
 _FORMATS = (NATIVE, HUGGING_FACE, MISTRAL)
@@ -58,7 +58,9 @@ def read_tensors(folder: Folder, form: CheckpointFormat, config: Config, spec: B
         return usual if usual in stored else spellings.get(form.bare_name(spec, usual), usual)
 
     tensors = Tensors(origin, stored, stored_name, partial(form.convert, spec))
-    return tie_embeddings(tensors) if spec.tied_embeddings else tensors
+    if spec.tied_embeddings:
+        return tie_embeddings(tensors)
+    return with_head(tensors) if config.may_be_tied else tensors
 
 
 def _parameter_finder(form: CheckpointFormat, spec: BaseSpec) -> Callable[[str], Parameter | None]:

@@ -29,6 +29,8 @@ class Config:
     """What the file says its weights are. It serves size estimates and random weights."""
     left_out: tuple[str, ...] = ()
     """The parts of the checkpoint that are not the text model, such as "vision"."""
+    may_be_tied: bool = False
+    """Whether the embedding serves as the head of an untied model that stores none."""
     scheme: Scheme | None = None
     """How its safetensors are quantized, if they are."""
 

@@ -29,6 +29,14 @@ def tie_embeddings(tensors: Tensors) -> Tensors:
     return replace(tensors, stored={name: stored[name] for name in stored if name != head})
 
 
+def with_head(tensors: Tensors) -> Tensors:
+    """Let the embedding stand for a head that is not stored."""
+    embedding, head = map(tensors.stored_name, (_EMBEDDING, _HEAD))
+    if embedding not in tensors.stored:
+        return tensors
+    return replace(tensors, stored={head: tensors.stored[embedding], **tensors.stored})
+
+
 def _differ(first: Weight, second: Weight) -> bool:
     if first.shape != second.shape:
         return True

@@ -49,10 +49,10 @@ class LoopCoderV2Spec(Spec):
 
 def _finish(draft: Draft) -> None:
     # It counts the tokens before the query and after it, as flash attention does.
-    match draft.parse("plt_window_size", list[NonNegativeInt]):
+    match draft.parse("plt_window_size", list[NonNegativeInt] | None):
         case [before, 0]:
             draft.set("loop_window", before + 1, "1 + plt_window_size[0]")
-        case [*_]:
+        case [*_] | None:
             draft.refuse(f"{draft.show('plt_window_size')} is not [tokens before the query, 0]")
     if draft.size("loop_count") == 1:
         draft.refuse(f"{draft.show('plt_num_loops')} runs the publisher's code as another model")
@@ -69,6 +69,12 @@ FAMILY = Family(
         iquest.HUGGING_FACE,
         model_types=("iquestpltcoder",),
         classes=("IQuestPLTCoderForCausalLM",),
+        defaults={
+            **iquest.HUGGING_FACE.defaults,
+            "vocab_size": 75904,
+            "max_position_embeddings": 131072,
+            "num_hidden_layers": 14,
+        },
         keys={
             **iquest.HUGGING_FACE.keys,
             "loop_count": "plt_num_loops",

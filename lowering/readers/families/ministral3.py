@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 from lowering.model.parts.attention import Attention
 from lowering.model.parts.positions import PositionGrowth
 from lowering.model.spec import BaseSpec
+from lowering.readers.draft import Draft
 from lowering.readers.families import llama, mistral
 from lowering.readers.family import Family
 from lowering.readers.gguf.draft import GgufDraft
@@ -61,6 +62,11 @@ def _read_amplitude(draft: GgufDraft) -> None:
     draft.values["rope_scaling"] = replace(scaling, mscale=mscale, mscale_all_dim=all_dim)
 
 
+def _refuse_mixed_layers(draft: Draft) -> None:
+    if draft.get("sliding_window") and "full_attention" in str(draft.get("layer_types")):
+        draft.refuse("layer_types has full_attention, but transformers gives all layers the window")
+
+
 FAMILY = Family(
     name="ministral3",
     spec=Ministral3Spec,
@@ -91,6 +97,7 @@ FAMILY = Family(
             "original_max_position_embeddings": "query_growth_period",
             "max_position_embeddings": None,
         },
+        prepare=_refuse_mixed_layers,
         ignored=(),
     ),
     gguf=replace(

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 
 from lowering.model.spec import TwoRopeSpec
+from lowering.readers.draft import Draft
 from lowering.readers.families import olmo2
 from lowering.readers.family import Family
 from lowering.readers.gguf.draft import GgufDraft
 from lowering.readers.gguf.windows import PATTERN, WINDOW
 from lowering.rope import YarnScaling
+
+_THETA = 5e5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,17 @@ def _read_ropes(draft: GgufDraft) -> None:
             draft.values["rope_scaling"] = replace(scaling, attention_factor=amplitude)
 
 
+def _read_one_theta(draft: Draft) -> None:
+    """Older configs give one theta for both kinds of block."""
+    if draft.get("rope_parameters") == {"rope_type": "default", "rope_theta": _THETA}:
+        del draft.document["rope_parameters"]
+    if draft.get("rope_theta") != _THETA and not draft.get("rope_parameters"):
+        draft.refuse(
+            f"transformers 4 gives {draft.show('rope_theta')} to the windowed layers, and 5 does "
+            "not; state each layer type's in rope_parameters"
+        )
+
+
 FAMILY = Family(
     name="olmo3",
     spec=Olmo3Spec,
@@ -38,10 +52,11 @@ FAMILY = Family(
         olmo2.HUGGING_FACE,
         model_types=("olmo3",),
         classes=("Olmo3ForCausalLM",),
-        defaults={**olmo2.HUGGING_FACE.defaults, "rope_theta": 5e5, "sliding_window": 4096},
+        defaults={**olmo2.HUGGING_FACE.defaults, "rope_theta": _THETA, "sliding_window": 4096},
         windows="by_default",
         full_attention_period=4,
         window_theta="rope_theta",
+        prepare=_read_one_theta,
     ),
     gguf=replace(
         olmo2.GGUF,

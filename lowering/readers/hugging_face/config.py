@@ -7,7 +7,7 @@ from dataclasses import replace
 from lowering.errors import refuse
 from lowering.readers.draft import Draft
 from lowering.readers.family import Family, HuggingFace, all_families
-from lowering.readers.hugging_face.multimodal import WRAPPERS, other_parts, text_config
+from lowering.readers.hugging_face.multimodal import WRAPPERS, may_be_tied, other_parts, text_config
 from lowering.readers.hugging_face.rope import read_rope
 from lowering.readers.hugging_face.unknown import unknown_settings
 from lowering.readers.hugging_face.unsupported import judged_keys, unsupported_settings
@@ -45,7 +45,7 @@ _HOLDERS = (
 def read_config(origin: str, document: Document) -> Config:
     if str(document.get("model_type")) in WRAPPERS:
         text = read_config(origin, text_config(origin, document))
-        return replace(text, left_out=other_parts(document))
+        return replace(text, left_out=other_parts(document), may_be_tied=may_be_tied(document))
     found = _family(origin, document)
     family = found.hugging_face
     draft = Draft(dict(document), family.defaults)
@@ -109,7 +109,4 @@ def _other_model(draft: Draft, family: HuggingFace) -> Iterator[str]:
 
     for key, neutral in (("loop_num", 1), ("loop_window_size", None)):
         if key not in family.keys.values() and draft.get(key) not in (None, neutral):
-            yield (
-                f"{draft.show(key)} has no meaning with {model_type}; "
-                "a looped model's is 'iquestloopcoder'"
-            )
+            yield f"{draft.show(key)} has no meaning with {model_type}, but with 'iquestloopcoder'"

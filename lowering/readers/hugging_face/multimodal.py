@@ -28,8 +28,8 @@ OTHER_MODULES = (
 )
 """The modules that text never passes through."""
 
+_TIED = "tie_word_embeddings"
 _SHARED_KEYS = (
-    "tie_word_embeddings",
     "dtype",
     "torch_dtype",
     "quantization_config",
@@ -43,6 +43,11 @@ def other_parts(document: Document) -> tuple[str, ...]:
     return ("vision", "audio") if document.get("audio_config") else ("vision",)
 
 
+def may_be_tied(document: Document) -> bool:
+    """transformers 5 writes that a whole model is tied, and still reads a head that it stores."""
+    return document.get(_TIED, document["model_type"] != "qwen3_vl") is True
+
+
 def text_config(origin: str, document: Document) -> Document:
     """Give a multimodal config's text part, as if it stood alone."""
     wrapper, text = WRAPPERS[document["model_type"]], document.get("text_config")
@@ -52,6 +57,8 @@ def text_config(origin: str, document: Document) -> Document:
     merged = {"model_type": wrapper.text_type, **text, **shared}
     if merged["model_type"] == document["model_type"]:
         merged["model_type"] = wrapper.text_type
+    if document.get(_TIED) is False:
+        merged[_TIED] = False
     if isinstance(names := document.get("architectures"), list):
         merged["architectures"] = [name for name in names if not _is_whole(wrapper, str(name))]
     return merged

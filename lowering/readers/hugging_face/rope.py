@@ -68,7 +68,10 @@ def _by_layer_type(draft: Draft, nested: Document) -> dict[str, Any]:
         isinstance(x, dict | None) for x in blocks.values()
     ):
         return {_FULL: None, _WINDOWED: None} | blocks
-    draft.refuse("rope_parameters must hold a block for full_attention and for sliding_attention")
+    draft.refuse(
+        "rope_parameters must hold a block for full_attention and for sliding_attention; put "
+        "its settings inside the first, and only rope_theta inside the second"
+    )
     return {_FULL: None, _WINDOWED: None}
 
 

@@ -13,6 +13,7 @@ _ARCHITECTURAL = re.compile(
 _HARMLESS = (
     "*drop*",
     "*attn_implementation*",
+    "*flash_att*",
     "output_attentions",
     "max_window_layers",
     "original_max_position_embeddings",

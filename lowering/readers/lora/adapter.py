@@ -74,7 +74,7 @@ class Adapter:
             if weight.shape != shape:
                 continue
             if role.is_matrix and self._has_factors(module):
-                embeds = module == _EMBEDDING
+                embeds = _is_table(module)
                 merge = arithmetic.merged_embedding if embeds else arithmetic.merged_projection
                 weight = merge(weight, self._update(module), whole)
             if parameter == "bias" and (bias := self.changes.get(f"{module}.lora_B.bias")):
@@ -130,7 +130,7 @@ class Adapter:
         return shares or self.settings.targets(module)
 
     def _factor_shapes(self, module: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        outputs, inputs = shape[::-1] if module == _EMBEDDING else shape
+        outputs, inputs = shape[::-1] if _is_table(module) else shape
         rank, (down, up) = self.settings.rank(module), _factor_names(module)
         magnitude = {f"{module}.{_MAGNITUDE}": (outputs,)} if self.settings.use_dora else {}
         return {down: (rank, inputs), up: (outputs, rank), **magnitude}
@@ -141,8 +141,13 @@ def _stored_parameters(spec: BaseSpec) -> dict[str, Parameter]:
     return stored_parameters(parameters, partial(HUGGING_FACE.stored_name, spec))
 
 
+def _is_table(module: str) -> bool:
+    """Gemma 4 has a second one, whose name goes on from the first's."""
+    return module.startswith(_EMBEDDING)
+
+
 def _factor_names(module: str) -> tuple[str, str]:
-    if module == _EMBEDDING:
+    if _is_table(module):
         return f"{module}.lora_embedding_A", f"{module}.lora_embedding_B"
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 

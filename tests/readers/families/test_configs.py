@@ -55,6 +55,8 @@ def test_absent_keys_get_the_defaults_of_transformers(config_file, family):
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba layers"),
         ("granitemoehybrid", {"num_local_experts": 4}, "a mixture of experts"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers has 1 entries"),
+        ("olmo3", {"rope_theta": 100.0}, "transformers 4 gives rope_theta (100.0)"),
+        ("ministral3", {"sliding_window": 5, "layer_types": ["full_attention"] * 2}, "all layers"),
         ("olmo2", {"clip_qkv": 8}, "clipping"),
         ("dory", {"recurrent_kv_cache_mode": "last_loop"}, "depends on how a prompt is cut"),
         ("dory", {"n_recurrent_layers": 3}, "do not add up"),
@@ -83,6 +85,7 @@ def test_a_bad_value_is_never_a_crash(config_file, family):
 
 def test_keys_of_other_tools_are_ignored(config_file):
     extras = {"unsloth_version": "1", "attn_implementation": "eager", "use_qk_norm": False}
+    extras |= {"_flash_attn_2_enabled": True}
     assert spec_of(config_file(config_of("olmo2") | extras)) == spec_of(
         config_file(config_of("olmo2"))
     )

@@ -90,7 +90,10 @@ def test_genai_fills_its_cache_anew_at_the_switch_of_phi3(exported):
         replace(spec, rope_scaling=scaling, maximum_context=8192, sliding_window=None)
     )
     model = genai.Model(str(folder))
-    running = genai.Generator(model, genai.GeneratorParams(model))
+    parameters = genai.GeneratorParams(model)
+    assert parameters.get_search_options()["max_length"] == 4096
+    parameters.set_search_options(max_length=4200)
+    running = genai.Generator(model, parameters)
     running.append_tokens(np.resize(IDS, 4094).astype(np.int32))
     for _ in range(5):
         running.generate_next_token()

@@ -1,6 +1,7 @@
 """The text part of multimodal checkpoints, against transformers' whole models."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -35,13 +36,15 @@ WHOLES = {
 }
 
 
-@pytest.mark.parametrize("kind", WHOLES)
-def test_an_export_gives_the_text_logits_and_says_what_is_left_out(tmp_path, kind):
+@pytest.mark.parametrize(("kind", "own_head"), [*product(WHOLES, [False]), ("mistral3", True)])
+def test_an_export_gives_the_text_logits_and_says_what_is_left_out(tmp_path, kind, own_head):
     text, vision = WHOLES[kind]
     text = text | {"pad_token_id": 0}
     config = AutoConfig.for_model(kind, text_config=text, vision_config=vision)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    if own_head:  # as after loading an untied checkpoint, whose config still says that it is tied
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), False)
     for parameter in model.parameters():
         parameter.normal_(0, 0.5 if parameter.ndim == 1 else 2.5 / parameter.shape[1] ** 0.5)
     model.save_pretrained(tmp_path)
