@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -14,6 +15,12 @@ from lowering.runtime.binding import Binding
 def pytest_configure():
     """Workers inherit this. They fill the cores, so NumPy's and torch's threads would only spin."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Graphs are garbage with cycles, and each sweep for them would walk torch and transformers."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

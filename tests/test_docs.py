@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import emulation
 import pytest
 from models import DENSE, PARITY, drawn, save_checkpoint
 
@@ -72,6 +73,7 @@ def test_the_files_that_extend_the_compiler_work_where_the_docs_put_them(tmp_pat
     generic = "tests/ops/test_traits.py", "tests/training/test_gradient_rules.py"
     chosen = "arcee or scale_before or SquaredRelu"
     command = [sys.executable, "-m", "pytest", "-v", "-n0", *tests, *generic, "-k", chosen]
-    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    environment = os.environ | {"LOWERING_EMULATION": str(emulation.library())}
+    ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout
     assert all(f"{name}::" in ran.stdout for name in (*tests, *generic))

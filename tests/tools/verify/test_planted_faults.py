@@ -1,4 +1,5 @@
 import json
+from itertools import cycle, product
 
 import numpy as np
 import onnx
@@ -47,8 +48,13 @@ def overwrite(out, name, content):
         file.write(content)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids="-".join)
-@pytest.mark.parametrize("fault", FAULTS)
+# Every fault where rounding hides the most, and the faults in turn at the finer precisions.
+COARSE = [options for options in OPTIONS if "int4" in options]
+FINER = [options for options in OPTIONS if options not in COARSE]
+PLANTED = [*product(FAULTS, COARSE), *zip(cycle(FAULTS), FINER)]
+
+
+@pytest.mark.parametrize(("fault", "options"), PLANTED, ids=str)
 def test_a_planted_fault_is_found_in_its_block(fault, options, looped, looped_source, forge):
     plant, place = FAULTS[fault]
     report = failure(forge(plant(looped), looped_source, *options), looped_source)
