@@ -30,25 +30,25 @@ add_library(lowering_cpu MODULE)
 target_link_libraries(lowering_cpu PRIVATE registration cpu_ops)
 
 function(add_instruction_set name)
-  string(TOUPPER ${name} macro)
   add_library(${name} OBJECT ${sources}/cpu/kernels.cc)
-  target_compile_definitions(${name} PRIVATE LOWERING_${macro} LOWERING_KERNELS=${name}_kernels)
+  target_compile_definitions(${name} PRIVATE LOWERING_KERNELS=${name}_kernels)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(lowering_cpu PRIVATE ${name})
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx2 ${avx2})
-  add_instruction_set(avx_vnni ${avx2} -mavxvnni -DLOWERING_AVX2)
-  add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  # GCC 12's own AVX-512 header sets off these warnings.
-  target_compile_options(avx512 PRIVATE
-    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+  # GCC 12's own AVX-512 header sets off these two warnings.
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -DLOWERING_AVX512
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_instruction_set(avx2 ${avx2} -DLOWERING_AVX2)
+  add_instruction_set(avx_vnni ${avx2} -mavxvnni -DLOWERING_AVX2 -DLOWERING_VNNI)
+  add_instruction_set(avx512_bw ${avx512})
+  add_instruction_set(avx512 ${avx512} -mavx512vnni -DLOWERING_VNNI)
 else()
   add_instruction_set(neon)
-  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
-  add_instruction_set(neon_i8mm -march=armv8.2-a+dotprod+i8mm -DLOWERING_NEON_DOT)
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod -DLOWERING_NEON_DOT)
+  add_instruction_set(neon_i8mm -march=armv8.2-a+dotprod+i8mm -DLOWERING_NEON_DOT -DLOWERING_NEON_I8MM)
 endif()
 
 install(TARGETS lowering_cpu LIBRARY DESTINATION lowering/ops)

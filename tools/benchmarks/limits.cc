@@ -8,13 +8,13 @@
 #include <thread>
 #include <vector>
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 #define LOWERING_AVX512
 #elif defined(__AVX2__)
 #define LOWERING_AVX2
 #endif
-#if defined(__AVXVNNI__) && !defined(__AVX512VNNI__)
-#define LOWERING_AVX_VNNI
+#if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
+#define LOWERING_VNNI
 #endif
 #if defined(__ARM_FEATURE_DOTPROD)
 #define LOWERING_NEON_DOT
@@ -110,8 +110,8 @@ int main(int, char** words) {
 #else
   const double pairs = floats;
 #endif
-  // AVX2 multiplies bytes no faster than 16-bit integers, unless one side has only the 6 bits
-  // of int4's levels.
+  // Without VNNI, bytes multiply no faster than 16-bit integers, unless one side has only the
+  // 6 bits of int4's levels.
   const double eights = byte_operations<8>(), fours = byte_operations<6>();
   std::printf(R"({"read": %g, "float32": %g, "keep": %g, "int8": %g, "int4": %g})", bytes, floats,
               pairs, std::max(pairs, eights), fours);

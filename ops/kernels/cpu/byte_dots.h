@@ -9,7 +9,7 @@ namespace {
 // A tile of integer sums stays in registers, beside two quads of codes for each of its vectors.
 #if defined(LOWERING_AVX512)
 constexpr int kByteRows = 8, kByteVectors = 2;
-#elif defined(LOWERING_AVX_VNNI)
+#elif defined(LOWERING_VNNI)
 constexpr int kByteRows = 5, kByteVectors = 2;
 #elif defined(LOWERING_AVX2)
 constexpr int kByteRows = 4, kByteVectors = 2;
@@ -21,7 +21,7 @@ constexpr int kByteRows = 4, kByteVectors = 4;
 // it has room for eight quads.
 template <int kBits>
 struct ByteDots {
-#if defined(LOWERING_AVX512) || defined(LOWERING_AVX_VNNI)
+#if defined(LOWERING_VNNI)
   static constexpr bool kSignedCodes = false;
   static constexpr bool kSlowerThanPairs = false;
 
@@ -36,32 +36,50 @@ struct ByteDots {
 #endif
   }
   static LOWERING_INLINE Ints widen(Ints sums) { return sums; }
-#elif defined(LOWERING_AVX2)
-  // AVX2 sums pairs of products in 16 bits. Those hold eight pairs with 4-bit codes, and two with
-  // 6-bit ones. Unsigned 8-bit codes do not fit at all, so they lend their sign to the activations.
+#elif defined(__x86_64__)
+  // Without VNNI, pairs of products are summed in 16 bits. Those hold eight pairs with 4-bit codes,
+  // and two with 6-bit ones. Unsigned 8-bit codes do not fit at all, so they lend their sign to the
+  // activations.
   static constexpr bool kSignedCodes = kBits == 8;
   static constexpr bool kSlowerThanPairs = kBits > 4;
 
   static LOWERING_INLINE Ints add(Ints sums, Ints w0, Ints x0, Ints w1, Ints x1) {
     if constexpr (kSignedCodes) return add_words(add_words(sums, pairs(w0, x0)), pairs(w1, x1));
-    const __m256i both = _mm256_add_epi16(pairs(w0, x0), pairs(w1, x1));
+    const Words both = pairs(w0, x0) + pairs(w1, x1);
     if constexpr (kBits > 4) return add_words(sums, both);
-    asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(both));
+    asm volatile("vpaddw %1, %0, %0" : "+v"(sums) : "v"(both));
     return sums;
   }
   static LOWERING_INLINE Ints widen(Ints sums) {
-    return kBits > 4 ? sums : (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+    return kBits > 4 ? sums : add_neighbours((Words)sums);
   }
-  static LOWERING_INLINE __m256i pairs(Ints codes, Ints x) {
-    const __m256i w = (__m256i)codes, a = (__m256i)x;
-    return kSignedCodes ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w))
-                        : _mm256_maddubs_epi16(w, a);
-  }
-  static LOWERING_INLINE Ints add_words(Ints sums, __m256i words) {
-    alignas(32) static constexpr int16_t kOnes[] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
-    asm volatile("vpmaddwd %2, %1, %1\n vpaddd %1, %0, %0" : "+x"(sums), "+x"(words) : "m"(kOnes));
+  static LOWERING_INLINE Ints add_words(Ints sums, Words words) {
+    asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(add_neighbours(words)));
     return sums;
   }
+#if defined(LOWERING_AVX512)
+  static LOWERING_INLINE Words pairs(Ints codes, Ints x) {
+    const __m512i w = (__m512i)codes, a = (__m512i)x;
+    if constexpr (!kSignedCodes) return (Words)_mm512_maddubs_epi16(w, a);
+    const __m512i lent = _mm512_mask_sub_epi8(a, _mm512_movepi8_mask(w), __m512i{}, a);
+    return (Words)_mm512_maddubs_epi16(_mm512_abs_epi8(w), lent);
+  }
+  static LOWERING_INLINE Ints add_neighbours(Words words) {
+    return (Ints)_mm512_madd_epi16((__m512i)words, _mm512_set1_epi16(1));
+  }
+#else
+  static LOWERING_INLINE Words pairs(Ints codes, Ints x) {
+    const __m256i w = (__m256i)codes, a = (__m256i)x;
+    if constexpr (!kSignedCodes) return (Words)_mm256_maddubs_epi16(w, a);
+    return (Words)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w));
+  }
+  // The ones are read from memory, as no register is left for them.
+  static LOWERING_INLINE Ints add_neighbours(Words words) {
+    alignas(32) static constexpr int16_t kOnes[] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    asm volatile("vpmaddwd %1, %0, %0" : "+v"(words) : "m"(kOnes));
+    return (Ints)words;
+  }
+#endif
 #else
   static constexpr bool kSignedCodes = kBits == 8;
   static constexpr bool kSlowerThanPairs = false;

@@ -13,7 +13,7 @@
 
 namespace lowering {
 
-extern const Kernels avx512_kernels, avx_vnni_kernels, avx2_kernels;
+extern const Kernels avx512_kernels, avx512_bw_kernels, avx_vnni_kernels, avx2_kernels;
 extern const Kernels neon_i8mm_kernels, neon_dot_kernels, neon_kernels;
 
 const std::vector<InstructionSet>& instruction_sets() {
@@ -22,8 +22,9 @@ const std::vector<InstructionSet>& instruction_sets() {
 #if defined(__x86_64__)
     // These match the compiler flags in CMakeLists.txt. Every processor with AVX2 has F16C.
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-      found.push_back({"avx512", &avx512_kernels});
+        __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) found.push_back({"avx512", &avx512_kernels});
+      else found.push_back({"avx512_bw", &avx512_bw_kernels});
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       // Older compilers have no name for AVX-VNNI, so this reads its bit.

@@ -34,6 +34,7 @@ constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 24;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = int16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 
 enum class Float16 : uint16_t {};
@@ -54,10 +55,8 @@ LOWERING_INLINE void write(void* to, From value) {
 LOWERING_INLINE Floats load(const float* from) { return read<Floats>(from); }
 LOWERING_INLINE void store(float* to, Floats values) { write(to, values); }
 
-// x86 multiplies 16-bit integers twice as fast as floats: `add_product` takes two to a lane.
 // `look_up` replaces each byte, which is below 16, with its entry in a table.
 #if defined(LOWERING_AVX512)
-#define LOWERING_HAS_PAIR_PRODUCTS
 LOWERING_INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 LOWERING_INLINE Floats load(const BFloat16* from) {
   return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(read<__m256i>(from)), 16);
@@ -72,14 +71,10 @@ LOWERING_INLINE Floats load(const int8_t* from) {
 LOWERING_INLINE void store(int8_t* to, Ints values) {
   write(to, _mm512_cvtsepi32_epi8((__m512i)values));
 }
-LOWERING_INLINE Ints add_product(Ints sums, Ints a, Ints b) {
-  return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-}
 LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)nibbles);
 }
 #elif defined(LOWERING_AVX2)
-#define LOWERING_HAS_PAIR_PRODUCTS
 LOWERING_INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 LOWERING_INLINE Floats load(const BFloat16* from) {
   return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16);
@@ -101,18 +96,6 @@ LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(table));
   return (Ints)_mm256_shuffle_epi8(twice, (__m256i)nibbles);
 }
-LOWERING_INLINE Ints add_product(Ints sums, Ints a, Ints b) {
-#if defined(LOWERING_AVX_VNNI)
-  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
-#else
-  // In assembly, because compilers regroup a chain of integer sums and then run out of registers.
-  Ints products;
-  asm volatile("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0"
-               : "+x"(sums), "=x"(products)
-               : "x"(a), "x"(b));
-  return sums;
-#endif
-}
 #else
 LOWERING_INLINE Floats load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 LOWERING_INLINE Floats load(const BFloat16* from) {
@@ -132,8 +115,25 @@ LOWERING_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
 }
 #endif
 
-#if defined(LOWERING_HAS_PAIR_PRODUCTS)
+// x86 multiplies 16-bit integers up to twice as fast as floats, two to a lane.
+#if defined(__x86_64__)
+#define LOWERING_HAS_PAIR_PRODUCTS
 constexpr bool kHasPairProducts = true;
+
+LOWERING_INLINE Ints add_product(Ints sums, Ints a, Ints b) {
+#if defined(LOWERING_VNNI) && defined(LOWERING_AVX512)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif defined(LOWERING_VNNI)
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#else
+  // In assembly, because compilers regroup a chain of integer sums and then run out of registers.
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0"
+               : "+v"(sums), "=v"(products)
+               : "v"(a), "v"(b));
+  return sums;
+#endif
+}
 #else
 constexpr bool kHasPairProducts = false;
 #endif

@@ -1,4 +1,4 @@
-// Many tokens times a span of 8-bit levels, where bytes have no fast product: on plain AVX2.
+// Many tokens times a span of 8-bit levels, where bytes have no fast product: on x86 without VNNI.
 //
 // Both sides are widened to 16-bit words. Winograd's identity then halves the multiplications,
 // which fewer of the processor's units can do than can add:
@@ -16,7 +16,6 @@ namespace {
 
 #if defined(LOWERING_HAS_PAIR_PRODUCTS)
 
-using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
 using UnsignedWords = uint16_t __attribute__((vector_size(sizeof(Ints))));
 constexpr Index kSpanQuads = kBlockDepth / 4;
 
@@ -27,8 +26,8 @@ struct WordRow : RotatedRow {
 
   LOWERING_INLINE void complete(Index span) {
     Ints terms{};
-    for (Index quad = 0; quad < span / 4; quad += kLanes) {
-      const Words both = read<Words>(values + 4 * quad);
+    for (int32_t quad = 0, quads = span / 4; quad < quads; quad += kLanes) {
+      const auto both = (Words)(read<Ints>(values + 4 * quad) & (lane_numbers() < quads - quad));
       const Ints even = (Ints)((Words)((UnsignedWords)both << 8) >> 8), odd = (Ints)(both >> 8);
       write(evens + quad, even), write(odds + quad, odd);
       terms = add_product(terms, even, odd);
