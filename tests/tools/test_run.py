@@ -6,6 +6,7 @@ import os
 import pty
 import select
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,7 @@ class Terminal:
     def __init__(self, *arguments):
         self.process, self.end = pty.fork()
         if not self.process:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job's children ignore it
             os.execve(LOWERING, [LOWERING, *map(str, arguments)], os.environ | {"TERM": "dumb"})
         self.type(b"")
 
