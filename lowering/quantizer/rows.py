@@ -17,7 +17,8 @@ _STEP_ELEMENTS = 1 << 17  # the search's arrays stay in cache, and Python's over
 
 def quantize(weight: Weight, layout: Layout, importance: Callable[[], Floats], name: str) -> Weight:
     """`importance` gives each column's weight in the squared error. It is asked only with rows."""
-    assert layout == Layout(layout.bits, layout.group), "offsets and multipliers come only in files"
+    assert not layout.offsets
+    assert not layout.multiplied
 
     def rows(start: int, stop: int) -> Quantized:
         with np.errstate(over="ignore", invalid="ignore"):
